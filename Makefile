@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+# eventsource-py, which some tests talk to, needs Python 3.13 or later.
+INTEROP_PYTHON ?= $(shell for python in python3.14 python3.13 $(PYTHON); do \
+	$$python -c 'import sys; assert sys.version_info >= (3, 13); print(sys.executable)' \
+	2>/dev/null && break; done)
+
+.PHONY: demo test lint bench interop
+
+demo: $(VENV)/.demo
+	$(BIN)/eventsource-fn run-local examples/orders.py --events examples/orders.jsonl
+
+test: $(VENV)/.test interop
+	$(BIN)/pytest -q -n 4 $(ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv-bench/.ready
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+interop:
+	@if [ -n "$(INTEROP_PYTHON)" ]; then $(MAKE) -s .venv-interop/.ready; fi
+
+$(VENV)/.demo: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+$(VENV)/.test: $(VENV)/.demo
+	$(BIN)/pip install -q 'pip>=25.1'
+	$(BIN)/pip install -q --no-compile -e '.[all]' --group test --group lint
+	@touch $@
+
+.venv-interop/.ready: pyproject.toml
+	$(INTEROP_PYTHON) -m venv .venv-interop
+	.venv-interop/bin/pip install -q 'pip>=25.1'
+	.venv-interop/bin/pip install -q --group interop
+	@touch $@
+
+.venv-bench/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install -q 'pip>=25.1'
+	.venv-bench/bin/pip install -q -e '.[redis,rabbitmq,kafka]' --group bench
+	@touch $@

@@ -1,0 +1,304 @@
+"""The one place that decides: ack, skip, retry, dead-letter, log or hold."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable
+from contextlib import AsyncExitStack, nullcontext
+
+from .clock import Clock
+from .decoding import Decoder, Work
+from .dispatch import Dispatcher, log_failure
+from .errors import (
+    NO_HANDLER,
+    ClaimedElsewhereError,
+    DeserializationError,
+    HandlerAbortedError,
+    NoHandlerError,
+    ProcessCrashError,
+    is_permanent,
+)
+from .feed import Feed, Job
+from .lanes import Lanes
+from .messages import REPLAY_GROUP, Cause, Delivery, Outcome, Verdict
+from .policy import backoff
+from .text import describe, line
+
+log = logging.getLogger("eventsource_fn")
+
+_WRITE_TIMEOUT = 60.0
+# A function waits about 1.5 s for another worker's dedupe claim before it gives the event back.
+_CLAIM_WAITS_IN_A_FUNCTION = 4
+
+
+class Engine:
+    """One per process, so that keys and the concurrency limit hold across invocations."""
+
+    def __init__(
+        self, decoder: Decoder, dispatcher: Dispatcher, concurrency: int, clock: Clock
+    ) -> None:
+        self._decode = decoder.decode
+        self._dispatcher = dispatcher
+        self._clock = clock
+        self._real_clock = Clock()
+        self._lanes = Lanes(concurrency, self._take_turn)
+
+    @property
+    def is_idle(self) -> bool:
+        """Nothing is running or ready to run; retries may be waiting."""
+        return self._lanes.is_idle
+
+    async def run(self, feed: Feed, deliveries: Iterable[Delivery]) -> list[Verdict]:
+        """The last verdict of each delivery, by the feed's deadline at the latest."""
+        jobs = self.submit(feed, deliveries)
+        try:
+            await feed.settled(feed.deadline - time.monotonic())
+        finally:
+            self._cut_off(feed)
+        return [job.verdict for job in jobs if job.verdict]
+
+    def submit(self, feed: Feed, deliveries: Iterable[Delivery]) -> list[Job]:
+        source = feed.source
+        # In a function, retrying in place makes sense only if it can end in a dead letter.
+        can_end = bool(feed.worker or feed.dead_letter or source.logs_failures)
+        jobs = []
+        for delivery in deliveries:
+            job = Job(delivery, feed, self._decode(delivery), delivery.attempt)
+            if source.shared and delivery.headers.get(REPLAY_GROUP, source.group) != source.group:
+                job.works = [Work(job.works[0].event_type, job.works[0].event_id, {})]
+            job.key = self._key_of(job)
+            job.in_place = can_end and source.retry_in_place
+            job.runs_alone = delivery.crashes > feed.policy.max_retries
+            feed.jobs[job] = None
+            jobs.append(job)
+            if not self._lanes.add(job) and source.ordered and can_end and job.attempt > 1:
+                # Its count has risen while it waited behind another, so count afresh.
+                job.in_place, job.attempt = True, 1
+        return jobs
+
+    async def stop(self, feed: Feed, grace: float) -> None:
+        """Start nothing more, and give what is running `grace` seconds."""
+        feed.is_stopping = True
+        for job in [job for job in feed.jobs if job.task is None]:
+            self._hold(job)
+        try:
+            await feed.settled(grace)
+        finally:
+            self._cut_off(feed)
+
+    def _cut_off(self, feed: Feed) -> None:
+        for job in list(feed.jobs):
+            self._hold(job)
+            if job.task:
+                job.task.cancel()
+
+    def _key_of(self, job: Job) -> object:
+        work = job.works[0]
+        if job.delivery.key is not None or work.event is None:
+            return job.delivery.key
+        try:
+            key = work.event.ordering_key
+        except Exception as error:
+            work.error = DeserializationError(f"ordering_key raised {describe(error)}")
+            return None
+        return None if key is None else str(key)
+
+    async def _take_turn(self, job: Job) -> None:
+        feed = job.feed
+        try:
+            if job.verdict is None:
+                if job.delivery.revoked or feed.is_stopping or time.monotonic() > feed.deadline:
+                    self._hold(job)
+                elif job.unwritten:
+                    await self._carry_out(job, job.unwritten)
+                elif feed.telemetry or job.runs_alone:
+                    await self._attempt_with_care(job)
+                else:
+                    await self._attempt(job)
+        except asyncio.CancelledError as error:
+            # Unless the job was cut off, one of its handlers cancelled this task.
+            if job.verdict is None and not job.unwritten:
+                job.failures = [(NO_HANDLER, HandlerAbortedError(describe(error)))]
+                job.unwritten = self._decide(job)
+            if job.verdict is None:
+                self._wait(job, 0, self._real_clock)
+        except Exception as error:
+            feed.error = error
+            feed.wake()
+        if job.resume is None:
+            self._release(job)
+
+    async def _attempt_with_care(self, job: Job) -> None:
+        feed, delivery = job.feed, job.delivery
+        async with AsyncExitStack() as stack:
+            if feed.telemetry:
+                job.span = stack.enter_context(
+                    feed.telemetry.consume(feed.source, job.works[0], delivery.id, job.attempt)
+                )
+            if delivery.crashed_alone:
+                job.works[0].error = ProcessCrashError(
+                    f"the process died {delivery.crashes} times with this message in hand, "
+                    "the last time while nothing else was running"
+                )
+            elif job.runs_alone and feed.worker:
+                await stack.enter_async_context(feed.worker.alone(delivery))
+            await self._attempt(job)
+
+    async def _attempt(self, job: Job) -> None:
+        telemetry = job.feed.telemetry
+        for work in job.works:
+            if work.error:
+                if job.feed.source.shared and isinstance(work.error, NoHandlerError):
+                    continue
+                log_failure(NO_HANDLER, work.error, work, job.attempt)
+                job.failures.append((NO_HANDLER, work.error))
+            elif work.handlers and job.verdict is None:
+                with telemetry.dispatch(work) if telemetry else _NO_SPAN:
+                    await self._dispatcher.dispatch(job, work)
+        if job.verdict is not None:
+            return
+        if not job.failures:
+            handled = any(work.handlers for work in job.works)
+            self._settle(job, _verdict(job, Outcome.ACKED if handled else Outcome.SKIPPED))
+        elif not self._waits_for_claim(job):
+            await self._carry_out(job, self._decide(job))
+
+    def _waits_for_claim(self, job: Job) -> bool:
+        if not _is_claimed_elsewhere(job):
+            return False
+        if not job.feed.worker and job.stalls >= _CLAIM_WAITS_IN_A_FUNCTION:
+            return False
+        job.only = frozenset(name for name, _ in job.failures)
+        job.failures = []
+        job.stalls += 1
+        self._wait(job, backoff(job.stalls, longest=2), self._real_clock)
+        return True
+
+    def _decide(self, job: Job) -> Verdict:
+        feed = job.feed
+        policy = feed.policy
+        is_last = job.attempt > policy.max_retries and not _is_claimed_elsewhere(job)
+        if is_last or all(is_permanent(error) for _, error in job.failures):
+            if feed.dead_letter:
+                verdict = _verdict(job, Outcome.DEAD_LETTERED)
+                verdict.cause = Cause.of(
+                    job.failures, job.attempt, verdict.event_id, verdict.event_type
+                )
+                return verdict
+            if feed.source.logs_failures:
+                return _verdict(job, Outcome.LOGGED)
+        verdict = _verdict(job, Outcome.RETRY)
+        verdict.delay = policy.delay_after(job.attempt)
+        if job.in_place:
+            verdict.is_in_place = True
+            # The waits shrink so that all attempts fit into what is left of an invocation.
+            waits_left = max(policy.max_retries + 1 - job.attempt, 1)
+            share = (feed.deadline - time.monotonic()) / (waits_left + 1)
+            verdict.delay = max(min(verdict.delay, share), 0)
+        return verdict
+
+    async def _carry_out(self, job: Job, verdict: Verdict) -> None:
+        feed, delivery = job.feed, job.delivery
+        if delivery.revoked:
+            return self._hold(job)
+        if verdict.is_in_place:
+            return self._retry_in_place(job, verdict)
+        job.unwritten = verdict
+        try:
+            async with asyncio.timeout(_WRITE_TIMEOUT):
+                if verdict.cause and feed.dead_letter:
+                    await feed.dead_letter(delivery, verdict.cause)
+                elif verdict.outcome is Outcome.RETRY and feed.worker:
+                    await feed.worker.retry(delivery, verdict.delay)
+        except Exception as error:
+            what = "dead letter" if verdict.cause else "retry"
+            log.warning(
+                "the %s of %s was not written, so the message stays unacknowledged: %s",
+                *(what, line(verdict.event_id), describe(error)),
+            )
+            if feed.worker:
+                job.stalls += 1
+                return self._wait(job, backoff(job.stalls), self._real_clock)
+            verdict.outcome, verdict.cause = Outcome.RETRY, None
+        if job.verdict is None:
+            self._settle(job, verdict)
+        if verdict.outcome is Outcome.RETRY and feed.source.ordered:
+            for later in self._lanes.behind(job):
+                if later.feed is feed and later.verdict is None:
+                    self._hold(later)
+
+    def _retry_in_place(self, job: Job, verdict: Verdict) -> None:
+        self._report(job, verdict)
+        job.attempt += 1
+        job.works = self._decode(job.delivery)  # A handler may have changed the event's lists.
+        job.failures, job.emitted, job.deduped, job.only, job.stalls = [], (), (), None, 0
+        job.unwritten, job.earlier = None, verdict.failures
+        self._wait(job, verdict.delay, self._clock)
+
+    def _wait(self, job: Job, delay: float, clock: Clock) -> None:
+        """The job keeps its key, but takes no execution slot."""
+
+        def resume() -> None:
+            if job.resume is resume:
+                job.resume = None
+                job.after_threads(lambda: self._lanes.resume(job))
+
+        if job.feed.is_stopping and job.verdict is None:
+            self._hold(job)
+        if job.verdict is None:
+            job.resume = resume
+            clock.call_later(delay, resume)
+
+    def _hold(self, job: Job) -> None:
+        """Give the message back as it came. Its key is freed when the job's turn comes."""
+        verdict = _verdict(job, Outcome.HELD)
+        verdict.failures = list(job.failures or job.earlier)
+        self._settle(job, verdict)
+        if job.resume:
+            job.resume()
+
+    def _release(self, job: Job) -> None:
+        if job.threads:
+            job.after_threads(lambda: self._lanes.release(job))
+        else:
+            self._lanes.release(job)
+
+    def _settle(self, job: Job, verdict: Verdict) -> None:
+        feed = job.feed
+        job.verdict = verdict
+        del feed.jobs[job]
+        if not feed.jobs:
+            feed.wake()
+        self._report(job, verdict)
+
+    def _report(self, job: Job, verdict: Verdict) -> None:
+        feed = job.feed
+        if feed.telemetry:
+            feed.telemetry.count(feed.source, verdict, job.span)
+            job.span = None
+        if feed.report:
+            feed.report(verdict)
+
+
+_NO_SPAN = nullcontext()
+
+
+def _is_claimed_elsewhere(job: Job) -> bool:
+    return all(isinstance(error, ClaimedElsewhereError) for _, error in job.failures)
+
+
+def _verdict(job: Job, outcome: Outcome) -> Verdict:
+    work = job.works[0]
+    return Verdict(
+        outcome,
+        job.delivery,
+        work.event_type,
+        work.event_id,
+        job.attempt,
+        work.names,
+        job.failures,
+        job.emitted,
+        job.deduped,
+    )

@@ -1,0 +1,127 @@
+"""The event classes that users subclass and receive."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+from typing import Any, dataclass_transform
+from uuid import UUID
+
+import msgspec
+from msgspec import field
+
+from .ids import default_id, default_uuid
+
+
+def _now() -> datetime:
+    return datetime.now(UTC)
+
+
+class _EventMeta(msgspec.StructMeta):
+    """Undoes msgspec's inheritance rules: it keeps a parent's tag, but not its `kw_only`."""
+
+    def __new__(
+        mcls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], /, **options: Any
+    ) -> _EventMeta:
+        options.setdefault("kw_only", True)
+        options.setdefault("tag", name)
+        if rename := options.get("rename"):
+            probe = msgspec.defstruct("probe", ["event_type"], rename=rename)
+            options.setdefault("tag_field", probe.__struct_encode_fields__[0])
+            bases = (_with_renamed_envelope(bases, rename),)
+        return super().__new__(mcls, name, bases, namespace, **options)
+
+
+def _with_renamed_envelope(bases: tuple[type, ...], rename: Any) -> Any:
+    """msgspec renames only the fields that a class declares, so declare the envelope again."""
+    envelope = DomainEvent if any(issubclass(base, DomainEvent) for base in bases) else Event
+    parent = _unnamed_class(bases, {})
+    fields = [f for f in msgspec.structs.fields(parent) if f.name in envelope.__struct_fields__]
+    namespace: dict[str, Any] = {"__annotations__": {f.name: f.type for f in fields}}
+    for f in fields:
+        if f.default_factory is not msgspec.NODEFAULT:
+            namespace[f.name] = field(default_factory=f.default_factory)
+        elif f.default is not msgspec.NODEFAULT:
+            namespace[f.name] = f.default
+    return _unnamed_class((parent,), namespace, rename=rename)
+
+
+def _unnamed_class(bases: tuple[type, ...], namespace: dict[str, Any], **options: Any) -> Any:
+    namespace["__module__"] = __name__
+    return msgspec.StructMeta.__new__(
+        _EventMeta, UNNAMED, bases, namespace, kw_only=True, tag=UNNAMED, **options
+    )
+
+
+# The wire name of helper classes that no message can have.
+UNNAMED = "<envelope>"
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(field,))
+class Event(
+    msgspec.Struct, metaclass=_EventMeta, frozen=True, kw_only=True, tag_field="event_type"
+):
+    """Subclass this. The class's name, or its `tag=`, is the event's type on the wire."""
+
+    event_id: str = field(default_factory=default_id)
+    occurred_at: datetime = field(default_factory=_now)
+
+    @property
+    def event_type(self) -> str:
+        return wire_name(type(self))
+
+    @property
+    def ordering_key(self) -> str | None:
+        """Events with the same key start in order and never overlap. Override to set one."""
+        return None
+
+
+class DomainEvent(Event):
+    """An event with eventsource-py's envelope, ordered by its aggregate."""
+
+    event_version: int = 1
+    aggregate_id: UUID
+    aggregate_type: str
+    aggregate_version: int = 1
+    tenant_id: UUID | None = None
+    actor_id: str | None = None
+    correlation_id: UUID = field(default_factory=default_uuid)
+    causation_id: UUID | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def ordering_key(self) -> str | None:
+        return str(self.aggregate_id)
+
+
+class RawEvent(Event, tag_field="<raw>"):
+    """What a handler of `Event` gets for a type that the app has no class for."""
+
+    event_type: str = field()  # pyright: ignore[reportIncompatibleMethodOverride]
+    data: Any
+
+
+class Tick(Event, tag="eventsource_fn.Tick"):
+    """One run of a scheduled job."""
+
+    job: str
+    scheduled_at: datetime
+
+    @property
+    def ordering_key(self) -> str | None:
+        return f"job:{self.job}"
+
+
+def tick_of(job: str, scheduled_at: datetime) -> Tick:
+    """The tick with the same id wherever and however often it is made."""
+    instant = scheduled_at.astimezone(UTC)
+    event_id = f"{job}@{instant:%Y-%m-%dT%H:%M:%SZ}"
+    return Tick(event_id=event_id, occurred_at=instant, job=job, scheduled_at=scheduled_at)
+
+
+def wire_name(cls: type[Event]) -> str:
+    return str(cls.__struct_config__.tag)
+
+
+def wire_field(cls: type[Event], name: str) -> str:
+    """The key under which the field `name` travels, after any `rename=`."""
+    return cls.__struct_encode_fields__[cls.__struct_fields__.index(name)]

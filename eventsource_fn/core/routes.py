@@ -1,0 +1,84 @@
+"""Which class decodes a wire name, and which handlers take it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from .errors import ConfigurationError
+from .events import UNNAMED, Event, RawEvent, Tick, wire_name
+from .handlers import Handler
+
+
+class Route(msgspec.Struct, frozen=True):
+    cls: type[Event]
+    decode: Callable[[bytes], Any]
+    handlers: tuple[Handler, ...]
+    names: tuple[str, ...]
+
+
+class Routes:
+    def __init__(self, default_event: type[Event] | None) -> None:
+        self.handlers: dict[str, Handler] = {}
+        self.jobs: dict[str, Handler] = {}
+        self.ignored: set[str] = set()
+        self._default = [default_event] if default_event else []
+        self._by_name: dict[str, Route] | None = None
+
+    def add(self, handler: Handler) -> None:
+        if handler.name in self.handlers or handler.name in self.jobs:
+            raise ConfigurationError(
+                f"two handlers are named {handler.name}: rename one, or pass name="
+            )
+        if handler.schedule:
+            self.jobs[handler.name] = handler
+            return
+        if Tick in handler.event_classes:
+            raise ConfigurationError(f"{handler.name} takes a Tick: register it with @app.schedule")
+        self._classes([*self.handlers.values(), handler])
+        self.handlers[handler.name] = handler
+        self._by_name = None
+
+    def by_name(self) -> dict[str, Route]:
+        # Built on first use, when the subclasses of handled classes have all been defined.
+        if self._by_name is None:
+            classes = self._classes(self.handlers.values())
+            self._by_name = {name: self.route(cls) for name, cls in classes.items()}
+        return self._by_name
+
+    def route(self, cls: type[Event]) -> Route:
+        handlers = self.handlers_of(cls)
+        try:
+            decode = msgspec.json.Decoder(cls, strict=False).decode
+        except (TypeError, NameError) as error:
+            raise ConfigurationError(f"{cls.__name__} cannot be decoded: {error}") from None
+        return Route(cls, decode, handlers, tuple(handler.name for handler in handlers))
+
+    def handlers_of(self, cls: type[Event]) -> tuple[Handler, ...]:
+        found = (h for h in self.handlers.values() if issubclass(cls, h.event_classes))
+        # Sorted, so that registration order changes nothing, not even an error's text.
+        return tuple(sorted(found, key=lambda handler: handler.name))
+
+    def _classes(self, handlers: Iterable[Handler]) -> dict[str, type[Event]]:
+        named = [cls for handler in handlers for cls in handler.event_classes] + self._default
+        classes: dict[str, type[Event]] = {}
+        for cls in (each for base in named for each in _family(base)):
+            other = classes.setdefault(wire_name(cls), cls)
+            if other is not cls:
+                raise ConfigurationError(
+                    f"{other.__module__}.{other.__qualname__} and {cls.__module__}."
+                    f"{cls.__qualname__} are both {wire_name(cls)!r} on the wire: give one a tag="
+                )
+        return classes
+
+
+def _family(cls: type[Event]) -> Iterator[type[Event]]:
+    # Under `Event` lie the classes of every other app in the process.
+    if cls in (Event, RawEvent):
+        return
+    if wire_name(cls) != UNNAMED:
+        yield cls
+    for subclass in cls.__subclasses__():
+        yield from _family(subclass)
