@@ -1,0 +1,102 @@
+"""Choose a broker by its name or URL. A client library is imported only when it is chosen."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ..core.errors import ConfigurationError
+from .address import Address
+from .port import Consumer, DeadLetterQueue, Sender, Settings
+
+if TYPE_CHECKING:
+    from ..core.clock import Clock
+    from .emulation import Emulation
+
+_TLS_SCHEMES = {"rediss": "redis", "amqps": "amqp", "kafkas": "kafka"}
+
+_SENDERS = {
+    "redis": "redis.sender.RedisSender",
+    "amqp": "rabbitmq.sender.RabbitSender",
+    "kafka": "kafka.sender.KafkaSender",
+    "sqs": "aws.sender.SqsSender",
+    "sns": "aws.fanout.SnsSender",
+    "eventbridge": "aws.fanout.EventBridgeSender",
+}
+_CONSUMERS = {
+    "redis": "redis.consumer.RedisConsumer",
+    "amqp": "rabbitmq.consumer.RabbitConsumer",
+    "kafka": "kafka.consumer.KafkaConsumer",
+    "sqs": "aws.consumer.SqsConsumer",
+}
+_DEAD_LETTER_QUEUES = {
+    "redis": "redis.dlq.RedisDeadLetters",
+    "amqp": "rabbitmq.dlq.RabbitDeadLetters",
+    "kafka": "kafka.dlq.KafkaDeadLetters",
+    "sqs": "aws.dlq.SqsDeadLetters",
+}
+EMULATIONS = {
+    "memory": "emulation.MemoryEmulation",
+    "redis": "redis.emulation.RedisEmulation",
+    "rabbitmq": "rabbitmq.emulation.RabbitEmulation",
+    "kafka": "kafka.emulation.KafkaEmulation",
+    "sqs": "aws.emulation.SqsEmulation",
+}
+
+
+def settings_for(url: str, prefix: str | None = None, **others: Any) -> Settings:
+    address = Address(url)
+    return Settings(
+        address=address, prefix=prefix or address.options.get("prefix", "events"), **others
+    )
+
+
+def check_sender(settings: Settings, *, for_dead_letters: bool = False) -> None:
+    """Refuse a wrong URL now, without importing its client yet."""
+    if for_dead_letters:
+        _choose(_DEAD_LETTER_QUEUES, settings.address, "write dead letters to")
+    _choose(_SENDERS, settings.address, "publish to")
+
+
+def make_sender(settings: Settings) -> Sender:
+    made: Sender = _load(_choose(_SENDERS, settings.address, "publish to"))(settings)
+    return made
+
+
+def make_consumer(settings: Settings) -> Consumer:
+    made: Consumer = _load(_choose(_CONSUMERS, settings.address, "consume from"))(settings)
+    return made
+
+
+def make_dead_letter_queue(settings: Settings) -> DeadLetterQueue:
+    path = _choose(_DEAD_LETTER_QUEUES, settings.address, "read dead letters from")
+    made: DeadLetterQueue = _load(path)(settings)
+    return made
+
+
+def make_emulation(name: str, settings: Settings, clock: Clock) -> Emulation:
+    made: Emulation = _load(EMULATIONS[name])(settings, clock)
+    return made
+
+
+def import_with_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ConfigurationError(
+            f"{error.name} is not installed: install eventsource-fn with its '{extra}' extra, "
+            f"as in pip install '.[{extra}]'"
+        ) from None
+
+
+def _choose(classes: dict[str, str], address: Address, action: str) -> str:
+    if path := classes.get(_TLS_SCHEMES.get(address.scheme, address.scheme)):
+        return path
+    schemes = ", ".join(f"{scheme}://" for scheme in sorted([*classes, *_TLS_SCHEMES]))
+    raise ConfigurationError(f"cannot {action} '{address}': a URL starts with one of {schemes}")
+
+
+def _load(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    # Each broker's package has the name of its extra.
+    return getattr(import_with_extra(f"{__name__}.{module}", module.partition(".")[0]), name)

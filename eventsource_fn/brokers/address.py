@@ -1,0 +1,90 @@
+"""A broker's URL, taken apart, and in a form that is safe to print."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+from urllib.parse import parse_qsl, quote, unquote, urlencode
+
+from ..core.errors import BrokerError, ConfigurationError
+from ..core.text import describe, line
+
+if TYPE_CHECKING:
+    import ssl
+
+TLS_OPTIONS = ("cafile", "certfile", "keyfile")
+
+_SECRET_OPTION = re.compile(r"([?&][^=&]*(?:password|secret|token)[^=&]*=)[^&]*", re.IGNORECASE)
+
+
+class Address:
+    """`scheme://user:password@host/path?options`. A password may hold any character."""
+
+    def __init__(self, url: str) -> None:
+        scheme, has_scheme, rest = url.strip().partition("://")
+        if not has_scheme:
+            scheme, rest = "", scheme
+        # Not urlsplit: it would end the login at a `/` or `#`, and quote the rest in an error.
+        login, _, rest = rest.rpartition("@")
+        user, _, password = login.partition(":")
+        location, _, query = rest.partition("?")
+        self.scheme = scheme.lower()
+        self.user, self.password = unquote(user), unquote(password)
+        self.host, _, self.path = location.partition("/")
+        self.location = location
+        self.options = dict(parse_qsl(query))
+        self._secrets = [password, self.password, self.options.get("password")]
+        shown_login = (f"{user}:***@" if ":" in login else "***@") if login else ""
+        shown = f"{scheme}{has_scheme}{shown_login}{rest}"
+        self._shown = line(_SECRET_OPTION.sub(r"\1***", shown), 300)
+
+    def __repr__(self) -> str:
+        return self._shown
+
+    def client_url(self) -> str:
+        """The URL for a client library: properly quoted, and without the options that are ours."""
+        _, _, port = self.host.rpartition("]")[2].partition(":")
+        if not self.host or (port and not (port.isdecimal() and int(port) < 65536)):
+            raise ConfigurationError(f"{self} needs a host, and a number as its port")
+        has_login = self.user or self.password
+        login = f"{quote(self.user, '')}:{quote(self.password, '')}@" if has_login else ""
+        theirs = {k: v for k, v in self.options.items() if k not in ("prefix", *TLS_OPTIONS)}
+        return f"{self.scheme}://{login}{self.location}?{urlencode(theirs)}".removesuffix("?")
+
+    def allow_only(self, *options: str) -> None:
+        if unknown := sorted(self.options.keys() - {"prefix", *options}):
+            raise ConfigurationError(
+                f"{self} has the unknown option {line(unknown[0])}; it takes {', '.join(options)}"
+            )
+
+    def tls(self, scheme: str) -> ssl.SSLContext | None:
+        """A verifying context if the URL has this scheme, which is its broker's TLS form."""
+        if self.scheme != scheme:
+            if given := [name for name in TLS_OPTIONS if name in self.options]:
+                raise ConfigurationError(f"{given[0]} needs TLS: start the URL with {scheme}://")
+            return None
+        import ssl
+
+        try:
+            context = ssl.create_default_context(cafile=self.options.get("cafile"))
+            if "certfile" in self.options:
+                context.load_cert_chain(self.options["certfile"], self.options.get("keyfile"))
+        except OSError as error:
+            raise ConfigurationError(f"cannot load the certificates of {self}: {error}") from None
+        return context
+
+    @contextmanager
+    def failing_to(self, action: str) -> Iterator[None]:
+        """Turn whatever a client raises into a `BrokerError` that holds no password."""
+        try:
+            yield
+        except (BrokerError, ConfigurationError):
+            raise
+        except Exception as error:
+            is_silence = isinstance(error, TimeoutError) and not str(error)
+            reason = "no answer in time" if is_silence else describe(error, 2000)
+            for secret in filter(None, self._secrets):
+                reason = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", reason)
+            raise BrokerError(f"cannot {action} {self}: {line(reason, 400)}") from None

@@ -1,0 +1,1 @@
+"""SQS, and SNS and EventBridge to publish to."""

@@ -1,0 +1,123 @@
+"""boto3, called from the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import boto3
+from botocore.config import Config
+
+from ...core.errors import BrokerError, ConfigurationError
+from ...core.policy import backoff
+from ...core.threads import in_thread
+from ..address import Address
+from ..port import CONNECT_TIMEOUT
+
+Entry = dict[str, Any]
+
+_MOST_ENTRIES = 10
+_MOST_BYTES = 250_000  # under SNS's default limit for a batch, the lowest
+_TRIES = 3
+
+
+class Client:
+    """`scheme://name`, or an ARN for a name, with an optional access key and secret as login."""
+
+    def __init__(self, service: str, address: Address, *options: str) -> None:
+        address.allow_only("region", "endpoint_url", "cafile", *options)
+        if not address.location:
+            raise ConfigurationError(f"{address} needs a name, as in {address.scheme}://orders")
+        self._service = service
+        self._address = address
+        self._client: Any = None
+        self._lock = asyncio.Lock()
+
+    @property
+    def region(self) -> str:
+        return str(self._client.meta.region_name)
+
+    async def call(self, operation: str, **parameters: Any) -> Any:
+        async with self._lock:
+            if self._client is None:
+                self._client = await in_thread(self._make)
+        return await in_thread(lambda: getattr(self._client, operation)(**parameters))
+
+    async def send_all(
+        self, operation: str, key: str, entries: Sequence[Entry], ordered: bool, **target: str
+    ) -> None:
+        """Send batches until none has a failed entry inside its 200, or raise."""
+        for batch in _batches(entries, ordered):
+            for tries in range(1, _TRIES + 1):
+                failed = await self.batch(operation, key, batch, **target)
+                if not failed:
+                    break
+                if tries == _TRIES or any(error.get("SenderFault") for _, error in failed):
+                    error = failed[0][1]
+                    code = error.get("Code") or error.get("ErrorCode")
+                    reason = error.get("Message") or error.get("ErrorMessage") or ""
+                    raise BrokerError(
+                        f"{self._address} refused {len(failed)} event(s): {code} {reason}"
+                    )
+                batch = [entry for entry, _ in failed]
+                await asyncio.sleep(backoff(tries))
+
+    async def batch(
+        self, operation: str, key: str, entries: Sequence[Entry], **target: str
+    ) -> list[tuple[Entry, Entry]]:
+        """The entries that failed, each with its error."""
+        if operation == "put_events":  # It has no ids, and answers by position.
+            results = (await self.call(operation, **{key: entries}))["Entries"]
+            return [pair for pair in zip(entries, results, strict=True) if pair[1].get("ErrorCode")]
+        numbered = [{"Id": str(number), **entry} for number, entry in enumerate(entries)]
+        reply = await self.call(operation, **{key: numbered}, **target)
+        return [(entries[int(error["Id"])], error) for error in reply.get("Failed", ())]
+
+    def close(self) -> None:
+        if self._client:
+            self._client.close()
+
+    def _make(self) -> Any:
+        address = self._address
+        arn = address.location.split(":") if address.location.startswith("arn:") else None
+        session = boto3.Session(
+            aws_access_key_id=address.user or None,
+            aws_secret_access_key=address.password or None,
+            region_name=address.options.get("region") or (arn[3] if arn and arn[3:] else None),
+        )
+        if not session.region_name:
+            raise ConfigurationError(
+                f"{address} has no region: add ?region= or set AWS_DEFAULT_REGION"
+            )
+        return session.client(
+            self._service,
+            endpoint_url=address.options.get("endpoint_url"),
+            verify=address.options.get("cafile"),
+            config=Config(
+                connect_timeout=CONNECT_TIMEOUT / 2,
+                read_timeout=20,
+                max_pool_connections=50,
+                retries={"mode": "standard", "total_max_attempts": 3},
+            ),
+        )
+
+
+def chunks(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    return (items[at : at + _MOST_ENTRIES] for at in range(0, len(items), _MOST_ENTRIES))
+
+
+def _batches(entries: Sequence[Entry], ordered: bool) -> Iterator[list[Entry]]:
+    batch: list[Entry] = []
+    size = 0
+    for entry in entries:
+        entry_size = len(str(entry).encode())
+        # Sent again after a failure, an entry would land behind the later ones of its group.
+        clashes = ordered and any(e["MessageGroupId"] == entry["MessageGroupId"] for e in batch)
+        if batch and (clashes or len(batch) == _MOST_ENTRIES or size + entry_size > _MOST_BYTES):
+            yield batch
+            batch, size = [], 0
+        batch.append(entry)
+        size += entry_size
+    if batch:
+        yield batch

@@ -1,0 +1,109 @@
+"""Consume SQS queues, keeping messages invisible for as long as they are in hand."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+from collections.abc import Iterable, Sequence
+
+from ...core.errors import ConfigurationError
+from ...core.messages import Delivery, Verdict
+from ..port import Consumer, Settings
+from . import wire
+from .sender import SqsSender
+
+log = logging.getLogger("eventsource_fn")
+
+_COUNTS = ("", "NotVisible", "Delayed")
+
+
+class SqsConsumer(SqsSender, Consumer):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if len({queue.endswith(".fifo") for queue in self.queues}) > 1:
+            raise ConfigurationError("one worker cannot consume both FIFO and standard queues")
+        self.source = wire.source_of(",".join(self.queues))
+        self.dlq = None
+        # Every message handed back costs it a receive, so few are taken ahead.
+        self.capacity = settings.prefetch // 8 + 10
+        self._dlqs: dict[str, str] = {}
+        self._lease = math.ceil(settings.pending_idle_ms / 1000)
+        self._held: dict[Delivery, None] = {}
+        self._visibility_lock = asyncio.Lock()
+        self._is_busy = True
+
+    async def subscribe(self) -> None:
+        for queue in self.queues:
+            attributes = await self.attributes_of(queue)
+            self._lease = min(self._lease, int(attributes["VisibilityTimeout"]) or self._lease)
+            if dlq := self.settings.dlq or attributes["RedrivePolicy"].get("deadLetterTargetArn"):
+                await self.url_of(dlq)
+                self._dlqs[queue] = dlq
+            else:
+                log.warning(
+                    "%s has no redrive policy, so a message that keeps failing is retried until "
+                    "it expires: give the queue a DLQ, or pass --dlq",
+                    queue,
+                )
+        if len(self._dlqs) == len(self.queues):
+            self.dlq = self._dlqs[self.destination].rpartition(":")[2]
+        self.renew_every = self._lease / 3
+
+    async def fetch(self, limit: int) -> list[Delivery]:
+        if not limit:
+            return []
+        # Waiting on an empty queue would hold up a busy one.
+        wait = 0 if self._is_busy and len(self.queues) > 1 else 1
+        receives = (self.receive(queue, limit, self._lease, wait) for queue in self.queues)
+        deliveries = [
+            wire.delivery_of(queue, message)
+            for queue, messages in zip(self.queues, await asyncio.gather(*receives), strict=True)
+            for message in messages
+        ]
+        self._held.update(dict.fromkeys(deliveries))
+        self._is_busy = bool(deliveries)
+        return deliveries
+
+    async def ack(self, deliveries: Sequence[Delivery]) -> None:
+        await asyncio.gather(*(self.delete(*each) for each in self._handles(deliveries)))
+        for delivery in deliveries:
+            self._held.pop(delivery, None)
+
+    async def retry(self, delivery: Delivery, delay: float) -> None:
+        self._held.pop(delivery, None)
+        async with self._visibility_lock:
+            pass  # A renewal that is under way would overwrite the backoff.
+        await self.hide(delivery.receipt.queue, [delivery.receipt.handle], math.ceil(delay))
+
+    async def renew(self) -> None:
+        await self._hide_held(self._lease)
+
+    async def is_drained(self) -> bool:
+        for queue in self.queues:
+            attributes = await self.attributes_of(queue)
+            if any(int(attributes[f"ApproximateNumberOfMessages{kind}"]) for kind in _COUNTS):
+                return False
+        return True
+
+    def explain(self, verdict: Verdict) -> str:
+        return wire.explain(verdict, self.source, self.dlq)
+
+    async def close(self) -> None:
+        try:
+            await self._hide_held(0)
+        finally:
+            await super().close()
+
+    def dlq_for(self, delivery: Delivery) -> str:
+        return self._dlqs[delivery.receipt.queue]
+
+    async def _hide_held(self, seconds: int) -> None:
+        async with self._visibility_lock:
+            await asyncio.gather(*(self.hide(*each, seconds) for each in self._handles(self._held)))
+
+    def _handles(self, deliveries: Iterable[Delivery]) -> list[tuple[str, list[str]]]:
+        return [
+            (queue, [each.receipt.handle for each in deliveries if each.receipt.queue == queue])
+            for queue in self.queues
+        ]

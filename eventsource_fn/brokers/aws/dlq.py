@@ -1,0 +1,83 @@
+"""Read, replay and remove the messages of a queue's DLQ."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+from collections.abc import AsyncGenerator, Sequence
+from datetime import UTC, datetime
+from itertools import islice
+
+from ...core.errors import ConfigurationError
+from ..letters import DeadLetter
+from ..port import DeadLetterQueue, Settings
+from . import wire
+from .sender import SqsSender
+
+log = logging.getLogger("eventsource_fn")
+
+
+class SqsDeadLetters(SqsSender, DeadLetterQueue):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._dlq = settings.dlq or ""
+        self._removed: set[str] = set()  # of the current page
+        self._replayed: dict[int, datetime] = {}  # when, by the hash of the event's id
+
+    async def connect(self) -> None:
+        if not self._dlq:
+            policy = (await self.attributes_of(self.destination))["RedrivePolicy"]
+            if not policy:
+                raise ConfigurationError(
+                    f"{self.destination} has no redrive policy: give the source queue as the "
+                    "broker, and name its DLQ with --dlq if need be"
+                )
+            self._dlq = policy["deadLetterTargetArn"]
+
+    async def scan(self) -> AsyncGenerator[list[DeadLetter]]:
+        """SQS cannot browse: messages are received, kept invisible, and shown again at the end."""
+        left = int((await self.attributes_of(self._dlq))["ApproximateNumberOfMessages"])
+        hide_for = min(60 + left // 10, 43_000)
+        seen: set[int] = set()
+        self._replayed.clear()
+        with tempfile.TemporaryFile("w+") as handles:
+            try:
+                while messages := await self.receive(self._dlq, 10, hide_for, 1):
+                    page = [wire.letter_of(self._dlq, message) for message in messages]
+                    fresh = [letter for letter in page if hash(letter.position) not in seen]
+                    seen.update(hash(letter.position) for letter in fresh)
+                    self._removed.clear()
+                    try:
+                        yield [it for it in fresh if not self._has_failed_again(it)]
+                    finally:
+                        kept = {letter.receipt.handle for letter in page} - self._removed
+                        handles.writelines(f"{handle}\n" for handle in kept)
+                    if not fresh:
+                        break
+                if self._dlq.endswith(".fifo") and len(seen) < left:
+                    log.warning(
+                        "%d more dead letters wait behind these: a FIFO queue shows no more of "
+                        "a group until its first ones are replayed or purged",
+                        left - len(seen),
+                    )
+            finally:
+                handles.seek(0)
+                while batch := [line.strip() for line in islice(handles, 1000)]:
+                    await self.hide(self._dlq, batch, 0)
+
+    async def resend(self, letters: Sequence[DeadLetter]) -> None:
+        is_fifo = self.destination.endswith(".fifo")
+        self._replayed.update(
+            dict.fromkeys((hash(it.event_id) for it in letters), datetime.now(UTC))
+        )
+        await self.send_entries([wire.replay_entry(letter, is_fifo) for letter in letters])
+
+    async def remove(self, letters: Sequence[DeadLetter]) -> None:
+        handles = [letter.receipt.handle for letter in letters]
+        await self.delete(self._dlq, handles)
+        self._removed.update(handles)
+
+    def _has_failed_again(self, letter: DeadLetter) -> bool:
+        """A queue has no end to stop at, so a replay could otherwise chase its own letters."""
+        replayed_at = self._replayed.get(hash(letter.event_id))
+        return bool(replayed_at and letter.failed_at and letter.failed_at >= replayed_at)

@@ -1,0 +1,52 @@
+"""An SQS queue without AWS. A source whose name ends in `.fifo` is a FIFO queue."""
+
+from __future__ import annotations
+
+import math
+import uuid
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ...core.clock import Clock
+from ...core.messages import Cause, Delivery, Message, Verdict
+from ..emulation import Emulation
+from ..port import Settings
+from . import wire
+
+
+class SqsEmulation(Emulation):
+    system = "aws_sqs"
+
+    def __init__(self, settings: Settings, clock: Clock) -> None:
+        super().__init__(settings, clock)
+        self.destination = settings.sources[0] if settings.sources else settings.group
+        self.source = wire.source_of(self.destination)
+        name, suffix, _ = self.destination.partition(".fifo")
+        self.dlq = settings.dlq or f"{name}-dlq{suffix}"
+
+    async def send(self, messages: Sequence[Message]) -> None:
+        for message in messages:
+            stored = _stored(wire.entry_of(message, self.source.ordered))
+            self.ready.append(wire.delivery_of(self.destination, stored))
+
+    async def retry(self, delivery: Delivery, delay: float) -> None:
+        self.redeliver(delivery, replace(delivery, attempt=delivery.attempt + 1), math.ceil(delay))
+
+    async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
+        entries = wire.dead_letter_entries(
+            delivery, cause, self.settings.group, self.source.ordered
+        )
+        self.dead_letters.append(wire.letter_of(self.dlq or "", _stored(next(entries))))
+
+    def explain(self, verdict: Verdict) -> str:
+        return wire.explain(verdict, self.source, self.dlq)
+
+
+def _stored(entry: wire.Entry) -> wire.Entry:
+    return {
+        "MessageId": str(uuid.uuid4()),
+        "Body": entry["MessageBody"],
+        "MessageAttributes": entry["MessageAttributes"],
+        "Attributes": {"MessageGroupId": entry.get("MessageGroupId")},
+    }

@@ -1,0 +1,79 @@
+"""What the emulations share, and the one that has no wire format: memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Sequence
+
+from ..core.clock import Clock
+from ..core.messages import MEMORY, Cause, Delivery, Message, Outcome, Verdict
+from .letters import DeadLetter
+from .port import Consumer, Settings
+
+
+class Emulation(Consumer):
+    """Stands in for the server alone: names, headers and dead letters are the real broker's."""
+
+    def __init__(self, settings: Settings, clock: Clock) -> None:
+        self.settings = settings
+        self.clock = clock
+        self.capacity = settings.prefetch
+        self.dead_letters: list[DeadLetter] = []
+        self.ready: deque[Delivery] = deque()
+        self.unacked: dict[Delivery, None] = {}
+        self._waiting = 0
+        self._numbers = itertools.count(1)
+
+    async def connect(self) -> None:
+        pass
+
+    async def subscribe(self) -> None:
+        pass
+
+    @property
+    def backlog(self) -> int:
+        return len(self.ready)
+
+    async def fetch(self, limit: int) -> list[Delivery]:
+        deliveries = [self.ready.popleft() for _ in range(min(limit, len(self.ready)))]
+        self.unacked.update(dict.fromkeys(deliveries))
+        return deliveries
+
+    async def ack(self, deliveries: Sequence[Delivery]) -> None:
+        for delivery in deliveries:
+            self.unacked.pop(delivery, None)
+
+    async def is_drained(self) -> bool:
+        return not (self.ready or self.unacked or self._waiting)
+
+    async def close(self) -> None:
+        self.ready.extendleft(reversed(self.unacked))
+        self.unacked.clear()
+
+    def redeliver(self, old: Delivery, new: Delivery, delay: float) -> None:
+        def arrive() -> None:
+            self._waiting -= 1
+            self.ready.append(new)
+
+        del self.unacked[old]
+        self._waiting += 1
+        self.clock.call_later(delay, arrive)
+
+    def next_number(self) -> int:
+        return next(self._numbers)
+
+
+class MemoryEmulation(Emulation):
+    system = destination = "memory"
+    source = MEMORY
+    dlq = None
+
+    async def send(self, messages: Sequence[Message]) -> None:
+        self.ready += (Delivery(m.body, str(self.next_number()), m.headers) for m in messages)
+
+    async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
+        raise NotImplementedError("memory has no dead letters")
+
+    def explain(self, verdict: Verdict) -> str:
+        return "swallowed: memory has no retry or DLQ" if verdict.outcome is Outcome.LOGGED else ""

@@ -1,0 +1,84 @@
+"""Kafka without the cluster."""
+
+from __future__ import annotations
+
+import zlib
+from collections import deque
+from collections.abc import Sequence
+
+from ...core.clock import Clock
+from ...core.messages import Cause, Delivery, Message, Verdict
+from ..emulation import Emulation
+from ..port import Settings
+from . import wire
+from .offsets import CAPACITY, Offsets
+
+_PARTITIONS = 4
+
+
+class Partition:
+    def __init__(self) -> None:
+        self.log: deque[wire.Record] = deque()  # from the committed offset on
+        self.end = 0
+        self.unread: deque[wire.Record] = deque()
+        self.offsets = Offsets()
+
+    def commit(self, offset: int) -> None:
+        while self.log and self.log[0].offset < offset:
+            self.log.popleft()
+
+
+class KafkaEmulation(Emulation):
+    system = "kafka"
+
+    def __init__(self, settings: Settings, clock: Clock) -> None:
+        super().__init__(settings, clock)
+        self._names = wire.Names(settings)
+        self.source, self.dlq = self._names.source, self._names.dlq
+        self.destination = self._names.sources[0]
+        self.capacity = CAPACITY
+        self.partitions = [Partition() for _ in range(_PARTITIONS)]
+
+    @property
+    def backlog(self) -> int:
+        return sum(len(partition.unread) for partition in self.partitions)
+
+    async def send(self, messages: Sequence[Message]) -> None:
+        for message in messages:
+            record = wire.record_of(message)
+            number = self.next_number() if record.key is None else zlib.crc32(record.key)
+            record.topic, record.partition = self.destination, number % _PARTITIONS
+            partition = self.partitions[record.partition]
+            record.offset, partition.end = partition.end, partition.end + 1
+            partition.log.append(record)
+            partition.unread.append(record)
+
+    async def fetch(self, limit: int) -> list[Delivery]:
+        deliveries: list[Delivery] = []
+        for partition in self.partitions:
+            while partition.unread and len(deliveries) < limit and not partition.offsets.is_full:
+                record = partition.unread.popleft()
+                deliveries.append(wire.delivery_of(record))
+                partition.offsets.deliver(record.offset, deliveries[-1])
+        return deliveries
+
+    async def ack(self, deliveries: Sequence[Delivery]) -> None:
+        for delivery in deliveries:
+            partition = self.partitions[delivery.receipt.partition]
+            partition.offsets.finish(delivery.receipt.offset)
+            partition.commit(partition.offsets.committable or 0)
+
+    async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
+        record = next(wire.dead_letter_records(delivery, cause, self._names.group))
+        record.offset = len(self.dead_letters)
+        self.dead_letters.append(wire.letter_of(record))
+
+    async def is_drained(self) -> bool:
+        return not any(partition.log for partition in self.partitions)
+
+    def explain(self, verdict: Verdict) -> str:
+        return wire.explain(verdict, self._names)
+
+    async def close(self) -> None:
+        for partition in self.partitions:
+            partition.unread, partition.offsets = partition.log.copy(), Offsets()

@@ -1,0 +1,38 @@
+"""How far a partition may be committed while its records finish out of order."""
+
+from collections import deque
+
+from ...core.messages import Delivery
+
+# A partition pauses at either bound, which keeps memory flat while one key fails.
+_MOST_OPEN = 1_000
+_MOST_UNCOMMITTED = 20_000
+
+# Over all partitions: several may be full of waiting records while the others go on.
+CAPACITY = 10 * _MOST_OPEN
+
+
+class Offsets:
+    def __init__(self) -> None:
+        self.open: dict[int, Delivery] = {}
+        self.committable: int | None = None
+        self.committed: int | None = None
+        self._delivered: deque[int] = deque()  # as they came: logs have gaps
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.open) >= _MOST_OPEN or len(self._delivered) >= _MOST_UNCOMMITTED
+
+    def deliver(self, offset: int, delivery: Delivery) -> None:
+        self.open[offset] = delivery
+        self._delivered.append(offset)
+
+    def finish(self, offset: int) -> None:
+        self.open.pop(offset, None)
+        delivered = self._delivered
+        while delivered and delivered[0] not in self.open:
+            self.committable = delivered.popleft() + 1
+
+    def revoke(self) -> None:
+        for delivery in self.open.values():
+            delivery.revoked = True

@@ -1,0 +1,134 @@
+"""Topic names and record headers, as eventsource-py has them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+
+import msgspec
+
+from ...core.messages import REPLAY_GROUP, Cause, Delivery, Message, Outcome, Source, Verdict
+from ..letters import DeadLetter, as_text, cause_fields, read_letter, whole_number
+from ..port import Settings
+
+Headers = Sequence[tuple[str, bytes | None]]
+
+# Marks a record on the DLQ topic that lists dead letters as replayed or purged.
+SETTLED = "dlq_settled_by_group"
+
+
+class Record(msgspec.Struct):
+    key: bytes | None
+    value: bytes | None
+    headers: Headers
+    topic: str = ""
+    partition: int = 0
+    offset: int = 0
+
+
+class Names:
+    def __init__(self, settings: Settings) -> None:
+        self.sources = settings.sources or (f"{settings.prefix}.stream",)
+        self.dlq = settings.dlq or f"{settings.prefix}.stream.dlq"
+        self.group = settings.group
+        self.source = Source(
+            system="kafka",
+            name=",".join(self.sources),
+            group=self.group,
+            shared=True,
+            ordered=True,
+            retry_in_place=True,
+        )
+
+
+def record_of(message: Message) -> Record:
+    key = None if message.key is None else message.key.encode(errors="backslashreplace")
+    return Record(key, message.body, _encoded(dict(message.headers)))
+
+
+def delivery_of(record: Record) -> Delivery:
+    topic = record.topic
+    return Delivery(
+        record.value,
+        f"{topic}-{record.partition}-{record.offset}",
+        _decoded(record.headers),
+        1,
+        (topic, record.key) if record.key else None,
+        record,
+    )
+
+
+def dead_letter_records(delivery: Delivery, cause: Cause, group: str) -> Iterator[Record]:
+    """The dead letter, then ever smaller forms of it for a broker that finds it too large."""
+    record, place = delivery.receipt, {}
+    if isinstance(record, Record):
+        place = {
+            "dlq_original_topic": record.topic,
+            "dlq_original_partition": str(record.partition),
+            "dlq_original_offset": str(record.offset),
+        }
+    else:
+        record = record_of(Message(delivery.body or b"", delivery.headers, cause.event_id))
+    for added in (
+        cause_fields(cause, group) | place,
+        cause_fields(cause.brief(), group) | place,
+        {"dlq_consumer_group": group, "dlq_error_type": cause.error_type},
+        {},
+    ):
+        # eventsource-py cannot list a record that has a null header.
+        kept = [(name, value or b"") for name, value in record.headers if name not in added]
+        yield Record(record.key, record.value, kept + _encoded(added))
+
+
+def letter_of(record: Record, timestamp_ms: int | None = None) -> DeadLetter:
+    headers = _decoded(record.headers)
+    written_at = datetime.fromtimestamp(timestamp_ms / 1000, UTC) if timestamp_ms else None
+    position = f"{record.partition}:{record.offset}"
+    return read_letter(record.value or b"", headers, position, record, headers, written_at)
+
+
+def replay_record(letter: DeadLetter, group: str) -> Record:
+    added = {
+        REPLAY_GROUP: group,
+        "event_id": letter.headers.get("event_id", letter.event_id),
+        "retry_count": "0",
+        "dlq_replay_count": str(whole_number(letter.headers.get("dlq_replay_count")) + 1),
+    }
+    record = letter.receipt
+    kept = [(k, v) for k, v in record.headers if k not in added and not k.startswith("dlq_")]
+    return Record(record.key, record.value, kept + _encoded(added))
+
+
+def settled_record(offsets: list[int], group: str) -> Record:
+    """Kafka cannot delete a record. This one, in the same partition, expires after those listed."""
+    body = msgspec.json.encode({"settled_offsets": offsets})
+    # With a key of its own, a compacted topic takes it and keeps it.
+    return Record(f"settled:{group}:{offsets[0]}".encode(), body, _encoded({SETTLED: group}))
+
+
+def settled_offsets(record: Record, group: str) -> list[int]:
+    if (SETTLED, group.encode()) not in record.headers:
+        return []
+    return msgspec.json.decode(record.value or b"", type=dict[str, list[int]])["settled_offsets"]
+
+
+def explain(verdict: Verdict, names: Names) -> str:
+    record = verdict.delivery.receipt
+    place = f"partition {record.partition} offset {record.offset}"
+    if verdict.outcome is Outcome.RETRY:
+        return f"{place} not committed; its key waits {verdict.delay:g} s"
+    if verdict.cause:
+        return f"to {names.dlq} with dlq_error_type={verdict.cause.error_type}; {place} done"
+    return f"{place} done"
+
+
+def _encoded(headers: dict[str, str]) -> list[tuple[str, bytes]]:
+    return [(name, value.encode(errors="backslashreplace")) for name, value in headers.items()]
+
+
+def _decoded(headers: Headers) -> dict[str, str]:
+    """Of a repeated header the first counts, as in eventsource-py."""
+    try:
+        return {name: value.decode() if value else "" for name, value in reversed(headers)}
+    except UnicodeDecodeError:
+        return {name: as_text(value) for name, value in reversed(headers)}

@@ -1,0 +1,111 @@
+"""The dead-letter fields that all brokers share: writing them, and reading anyone's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from ..core.envelopes import text_of, unwrap
+from ..core.errors import DeserializationError
+from ..core.messages import Cause, FailureDetail
+
+
+class DeadLetter(msgspec.Struct, frozen=True, kw_only=True):
+    """A dead letter of ours, of eventsource-py or of the platform. What it omits is empty."""
+
+    event_id: str
+    event_type: str
+    position: str  # tells apart several dead letters of one event
+    failed_at: datetime | None
+    attempts: int | None
+    error_type: str
+    error_message: str
+    failures: tuple[FailureDetail, ...]
+    group: str
+    body: bytes
+    headers: Mapping[str, str]  # with the broker's own dead-letter fields
+    not_replayable: str | None = None  # the reason
+    receipt: Any = None
+
+    @property
+    def handlers(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(failure.handler for failure in self.failures))
+
+
+def cause_fields(cause: Cause, group: str) -> dict[str, str]:
+    return {
+        "dlq_reason": cause.reason,
+        "dlq_error_type": cause.error_type,
+        "dlq_error_message": cause.message,
+        "dlq_failures": cause.failures_json(),
+        "dlq_retry_count": str(cause.attempts - 1),
+        "dlq_timestamp": cause.timestamp,
+        "dlq_consumer_group": group,
+        "dlq_event_id": cause.event_id,
+        "dlq_event_type": cause.event_type,
+    }
+
+
+def read_letter(
+    body: bytes,
+    headers: Mapping[str, str],
+    position: str,
+    receipt: Any,
+    cause: Mapping[str, str],
+    written_at: datetime | None = None,
+) -> DeadLetter:
+    """`cause` holds whichever of `cause_fields` the letter has."""
+    event_id, event_type = cause.get("dlq_event_id"), cause.get("dlq_event_type")
+    if not event_id:
+        event_id, event_type = _identify(body, headers)
+    failures: tuple[FailureDetail, ...] = ()
+    with suppress(ValueError):
+        failures = msgspec.json.decode(
+            cause.get("dlq_failures", ""), type=tuple[FailureDetail, ...]
+        )
+    with suppress(ValueError):
+        written_at = datetime.fromisoformat(cause.get("dlq_timestamp", ""))
+    retries = cause.get("dlq_retry_count", "")
+    return DeadLetter(
+        event_id=event_id or position,
+        event_type=event_type or "",
+        position=position,
+        failed_at=written_at and written_at.replace(tzinfo=written_at.tzinfo or UTC),
+        attempts=whole_number(retries) + 1 if retries else None,
+        error_type=cause.get("dlq_error_type", ""),
+        error_message=cause.get("dlq_error_message", ""),
+        failures=failures,
+        group=cause.get("dlq_consumer_group", ""),
+        body=body,
+        headers=headers,
+        receipt=receipt,
+    )
+
+
+def whole_number(value: object) -> int:
+    """A count from a header that anyone may have written; 0 if it is none."""
+    text = str(value)
+    return int(text) if text.isdecimal() and len(text) < 10 else 0
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, bytes | bytearray):
+        return value.decode(errors="backslashreplace")
+    return "" if value is None else str(value)
+
+
+def _identify(body: bytes, headers: Mapping[str, str]) -> tuple[str | None, str | None]:
+    with suppress(DeserializationError, ValueError):
+        content = unwrap(body, headers)[0]
+        if content.event:
+            return content.event.event_id, content.event.event_type
+        fields, headers = content.fields or {}, content.headers
+        return (
+            text_of(fields, "event_id", "eventId") or content.id or headers.get("event_id"),
+            text_of(fields, "event_type", "eventType") or headers.get("event_type") or content.type,
+        )
+    return headers.get("event_id"), headers.get("event_type")

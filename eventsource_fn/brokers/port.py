@@ -1,0 +1,102 @@
+"""What a broker implements. It translates; the engine decides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Sequence
+
+import msgspec
+
+from ..core.messages import Cause, Delivery, Message, Source, Verdict
+from .address import Address
+from .letters import DeadLetter
+
+CONNECT_TIMEOUT = 5.0
+SEND_TIMEOUT = 30.0
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    address: Address
+    prefix: str = "events"
+    group: str = ""
+    sources: tuple[str, ...] = ()  # existing streams, queues or topics instead of the prefixed one
+    dlq: str | None = None
+    pending_idle_ms: int = 60_000
+    prefetch: int = 256
+    retry_delays: frozenset[float] = frozenset()
+
+
+class Sender(ABC):
+    """Connects when it is first used, and again whenever it has to."""
+
+    system: str
+    destination: str
+
+    @abstractmethod
+    def __init__(self, settings: Settings) -> None: ...
+
+    @abstractmethod
+    async def connect(self) -> None:
+        """Raise `BrokerError` within seconds if sending cannot work."""
+
+    @abstractmethod
+    async def send(self, messages: Sequence[Message]) -> None:
+        """Return once the broker has confirmed them all, in this order."""
+
+    @abstractmethod
+    async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
+        """Return once the dead letter is confirmed. The delivery may be another source's."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """A consumer also hands back whatever it has not acknowledged."""
+
+
+class Consumer(Sender):
+    source: Source
+    dlq: str | None  # its name; None if there is nowhere to write dead letters
+    capacity: int  # how many deliveries may be unsettled at once
+    renew_every: float | None = None
+
+    @abstractmethod
+    async def subscribe(self) -> None: ...
+
+    @abstractmethod
+    async def fetch(self, limit: int) -> list[Delivery]:
+        """Return at once if there is anything, else within about a second. `limit` may be 0."""
+
+    @abstractmethod
+    async def ack(self, deliveries: Sequence[Delivery]) -> None: ...
+
+    @abstractmethod
+    async def is_drained(self) -> bool:
+        """Whether nothing is left for the group, waiting retries included."""
+
+    @abstractmethod
+    def explain(self, verdict: Verdict) -> str:
+        """What becomes of the message, in this broker's own terms."""
+
+    async def retry(self, delivery: Delivery, delay: float) -> None:
+        """Deliver it again after `delay`, to this group alone. Unused where retried in place."""
+        raise NotImplementedError
+
+    async def renew(self) -> None:
+        """Keep unsettled deliveries from other workers for a while longer."""
+
+    async def mark_alone(self, delivery: Delivery, is_alone: bool) -> None:
+        """Make `crashed_alone` true of the next delivery, or no longer. See `Delivery.crashes`."""
+
+
+class DeadLetterQueue(Sender):
+    caveat: str | None = None  # what the user should know before a replay
+
+    @abstractmethod
+    def scan(self) -> AsyncGenerator[list[DeadLetter]]:
+        """The group's dead letters as of now, a page at a time, left in place."""
+
+    @abstractmethod
+    async def resend(self, letters: Sequence[DeadLetter]) -> None:
+        """Deliver letters of the current page to their group again, from attempt 1."""
+
+    @abstractmethod
+    async def remove(self, letters: Sequence[DeadLetter]) -> None: ...

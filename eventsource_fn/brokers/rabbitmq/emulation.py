@@ -1,0 +1,35 @@
+"""RabbitMQ without the server."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...core.clock import Clock
+from ...core.messages import Cause, Delivery, Message, Verdict
+from ..emulation import Emulation
+from ..port import Settings
+from . import wire
+
+
+class RabbitEmulation(Emulation):
+    system = "rabbitmq"
+
+    def __init__(self, settings: Settings, clock: Clock) -> None:
+        super().__init__(settings, clock)
+        self._names = wire.Names(settings)
+        self._queue = self._names.sources[0]
+        self.source, self.dlq = self._names.source, self._names.dlq
+        self.destination = self._names.exchange
+
+    async def send(self, messages: Sequence[Message]) -> None:
+        self.ready += (wire.delivery_of(self._queue, wire.parcel_of(each)) for each in messages)
+
+    async def retry(self, delivery: Delivery, delay: float) -> None:
+        self.redeliver(delivery, wire.delivery_of(self._queue, wire.retry_copy(delivery)), delay)
+
+    async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
+        copy = wire.dead_letter_copy(delivery, cause, self._names.group)
+        self.dead_letters.append(wire.letter_of(copy))
+
+    def explain(self, verdict: Verdict) -> str:
+        return wire.explain(verdict, self._names)

@@ -1,0 +1,151 @@
+"""Publish with confirms, and fail when a message reaches no queue."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+from aio_pika.exceptions import ChannelNotFoundEntity, PublishError
+from pamqp.commands import Basic
+
+from ...core.errors import BrokerError
+from ...core.messages import Cause, Delivery, Message
+from ..port import Sender, Settings
+from . import wire
+from .link import Link
+
+_LARGEST_FLOAT32 = 3.4e38
+
+
+class RabbitSender(Sender):
+    system = "rabbitmq"
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.address = settings.address
+        self.names = wire.Names(settings)
+        self.destination = settings.sources[0] if settings.sources else self.names.exchange
+        self.link = Link(settings.address)
+        self._has_dlq = False
+        self._in_flight: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def connect(self) -> None:
+        async with self.link.using("connect to"):
+            pass
+
+    async def send(self, messages: Sequence[Message]) -> None:
+        parcels = [wire.parcel_of(message) for message in messages]
+        if self.settings.sources:
+            return await self.publish(parcels, queue=self.destination)
+        return await self.publish(parcels)
+
+    async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
+        copy = wire.dead_letter_copy(delivery, cause, self.names.group)
+        try:
+            if not self._has_dlq:
+                await self.declare_dlq()
+            await self.publish([copy], queue=self.names.dlq)
+        except BrokerError:
+            self._has_dlq = False  # It may have been deleted.
+            raise
+
+    async def close(self) -> None:
+        await self.link.close()
+
+    async def publish(self, parcels: Sequence[wire.Parcel], queue: str | None = None) -> None:
+        """To one queue, or else to the exchange."""
+        async with self.link.using(f"publish to {queue or self.names.exchange} on") as channel:
+            results: list[BaseException | None] = []
+            for run in _runs_of_distinct_ids(parcels):
+                sends = [self._publish(channel, parcel, queue) for parcel in run]
+                results += await asyncio.gather(*sends, return_exceptions=True)
+            for result in results:
+                if isinstance(result, PublishError | ChannelNotFoundEntity):
+                    raise BrokerError(
+                        f"the queue {queue} does not exist on {self.address}"
+                        if queue
+                        else f"no queue is bound to the exchange {self.names.exchange} on "
+                        f"{self.address}: start a worker once, so that it makes its group's queue"
+                    )
+                if isinstance(result, BaseException):
+                    raise result
+
+    async def declare_dlq(self) -> None:
+        if self.settings.dlq:
+            await self.count(self.names.dlq)
+        else:
+            async with self.link.using(f"declare {self.names.dlq} on") as channel:
+                exchange = self.names.dlq_exchange
+                await channel.exchange_declare(exchange, exchange_type="direct", durable=True)
+            await self.declare_queue(self.names.dlq, {}, (exchange, self.names.queue))
+        self._has_dlq = True
+
+    async def declare_queue(
+        self, queue: str, arguments: dict[str, Any], binding: tuple[str, str] | None = None
+    ) -> None:
+        """One that exists is taken as it is: its owner may have given it other arguments."""
+        if await self.probe(queue) is None:
+            async with self.link.using(f"declare {queue} on") as channel:
+                await channel.queue_declare(queue, durable=True, arguments=arguments)
+        if binding:
+            async with self.link.using(f"bind {queue} on") as channel:
+                await channel.queue_bind(queue, *binding)
+
+    async def count(self, queue: str) -> int:
+        if (ready := await self.probe(queue)) is None:
+            raise BrokerError(f"the queue {queue} does not exist on {self.address}")
+        return ready
+
+    async def probe(self, queue: str) -> int | None:
+        """How many messages are ready in the queue; None if it does not exist."""
+        async with self.link.using(f"look up {queue} on") as shared:
+            # On a channel of its own, since a refusal closes the channel.
+            channel = await shared.connection.channel()
+            try:
+                found = await channel.queue_declare(queue, passive=True)
+            except ChannelNotFoundEntity:
+                return None
+            await channel.close()
+            return int(found.message_count)
+
+    async def _publish(self, channel: Any, parcel: wire.Parcel, queue: str | None) -> None:
+        copied = wire.properties_of(parcel)
+        properties = Basic.Properties(headers=_sendable(parcel.headers), delivery_mode=2, **copied)
+        # aiormq matches a returned message to its publish by id alone: of two in flight with
+        # one id, one would be reported as confirmed.
+        lock = self._in_flight.setdefault(properties.message_id or "", asyncio.Lock())
+        async with lock:
+            await channel.basic_publish(
+                parcel.body,
+                exchange="" if queue else self.names.exchange,
+                routing_key=queue or parcel.routing_key,
+                properties=properties,
+                mandatory=True,
+            )
+
+
+def _runs_of_distinct_ids(parcels: Sequence[wire.Parcel]) -> Iterator[Iterable[wire.Parcel]]:
+    """Within a run no message waits for its id, so none is overtaken."""
+    run: dict[str | None, wire.Parcel] = {}
+    for parcel in parcels:
+        if parcel.properties.message_id in run:
+            yield run.values()
+            run = {}
+        run[parcel.properties.message_id] = parcel
+    yield run.values()
+
+
+def _sendable(value: Any) -> Any:
+    """pamqp reads some header values that it cannot write."""
+    match value:
+        case dict():
+            return {key: _sendable(item) for key, item in value.items()}
+        case list():
+            return [_sendable(item) for item in value]
+        case bytes():
+            return bytearray(value)
+        case float() if abs(value) > _LARGEST_FLOAT32:
+            return repr(value)
+    return value

@@ -1,0 +1,167 @@
+"""Exchange and queue names, properties and headers, as eventsource-py has them."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from datetime import UTC, datetime
+from types import SimpleNamespace
+from typing import Any
+
+import msgspec
+
+from ...core.ids import derived_id
+from ...core.messages import Cause, Delivery, Message, Outcome, Source, Verdict
+from ...core.text import clip
+from ..letters import DeadLetter, as_text, cause_fields, read_letter, whole_number
+from ..port import Settings
+
+RETRY_COUNT = "x-retry-count"
+ORIGINAL_KEY = "x-original-routing-key"
+ORIGINAL_QUEUE = "x-dlq-original-queue"
+
+_CAUSE_HEADERS = {
+    "dlq_error_type": "x-dlq-error-type",
+    "dlq_error_message": "x-dlq-reason",
+    "dlq_failures": "x-dlq-failures",
+    "dlq_retry_count": "x-dlq-retry-count",
+    "dlq_timestamp": "x-dlq-timestamp",
+    "dlq_consumer_group": "x-dlq-consumer-group",
+    "dlq_event_id": "x-dlq-event-id",
+    "dlq_event_type": "x-dlq-event-type",
+}
+
+# On a copy, `x-death` would trip cycle detection, and CC or BCC would reach another group.
+_DROPPED_HEADERS = ("x-death", "x-first-death-", "x-last-death-", "x-delivery-count")
+# Not `expiration`, which would delete the copy, nor `user_id`, which must be the sender's own.
+_COPIED_PROPERTIES = (
+    "content_type",
+    "content_encoding",
+    "priority",
+    "correlation_id",
+    "reply_to",
+    "message_id",
+    "timestamp",
+    "message_type",
+    "app_id",
+)
+
+
+class Parcel(msgspec.Struct):
+    """An AMQP message."""
+
+    body: bytes
+    routing_key: str
+    headers: dict[str, Any]
+    properties: Any  # anything with the attributes of _COPIED_PROPERTIES that are set
+    channel: Any = None  # the channel and tag by which a received one is acknowledged
+    tag: int = 0
+
+
+class Properties(msgspec.Struct):
+    message_id: str | None
+    timestamp: datetime | None = None
+    content_type: str = "application/json"
+    content_encoding: str = "utf-8"
+
+
+class Names:
+    def __init__(self, settings: Settings) -> None:
+        self.exchange = settings.prefix
+        self.dlq_exchange = f"{settings.prefix}_dlq"
+        self.queue = f"{settings.prefix}.{settings.group}"
+        self.sources = settings.sources or (self.queue,)
+        self.dlq = settings.dlq or f"{self.queue}.dlq"
+        self.group = settings.group
+        self.source = Source(
+            system="rabbitmq", name=",".join(self.sources), group=self.group, shared=True
+        )
+
+
+def delay_queue(queue: str, delay: float) -> str:
+    """One per delay: a queue expires only its head, so a long wait would hold up a short one."""
+    return f"{queue}.retry.{round(delay * 1000)}ms"
+
+
+def parcel_of(message: Message) -> Parcel:
+    headers: dict[str, Any] = {**message.headers, RETRY_COUNT: 0}
+    properties = Properties(headers.pop("event_id", None))
+    with suppress(ValueError, OverflowError):
+        occurred_at = datetime.fromisoformat(headers.pop("occurred_at", "")).astimezone(UTC)
+        if 1970 <= occurred_at.year < 2106:
+            properties.timestamp = occurred_at
+    headers.pop("actor_id", None)
+    if "aggregate_version" in headers:
+        headers["aggregate_version"] = whole_number(headers["aggregate_version"])
+    key = ".".join(filter(None, (headers.get("aggregate_type"), headers.get("event_type"))))
+    return Parcel(message.body, clip(key, 255), headers, properties)
+
+
+def delivery_of(queue: str, parcel: Parcel) -> Delivery:
+    headers = {k: v if type(v) is str else as_text(v) for k, v in parcel.headers.items()}
+    attempt = whole_number(headers.get(RETRY_COUNT)) + 1
+    # AMQP has no position, so a message with no id is known only by what it holds.
+    message_id = parcel.properties.message_id or derived_id(
+        parcel.body, parcel.routing_key, str(parcel.properties.timestamp)
+    )
+    return Delivery(parcel.body, message_id, headers, attempt, receipt=(queue, parcel))
+
+
+def retry_copy(delivery: Delivery) -> Parcel:
+    now = datetime.now(UTC).isoformat()
+    return _copy(
+        delivery.receipt[1], delivery.id, {RETRY_COUNT: delivery.attempt, "x-last-retry-at": now}
+    )
+
+
+def dead_letter_copy(delivery: Delivery, cause: Cause, group: str) -> Parcel:
+    fields = cause_fields(cause, group)
+    added: dict[str, Any] = {header: fields[name] for name, header in _CAUSE_HEADERS.items()}
+    added["x-dlq-retry-count"] = cause.attempts - 1
+    match delivery.receipt:
+        case (queue, Parcel() as parcel):
+            return _copy(parcel, delivery.id, {**added, ORIGINAL_QUEUE: queue})
+    parcel = parcel_of(Message(delivery.body or b"", delivery.headers))
+    return _copy(parcel, clip(cause.event_id, 255), added)
+
+
+def replay_copy(letter: DeadLetter) -> Parcel:
+    now = datetime.now(UTC).isoformat()
+    copy = _copy(letter.receipt, letter.position, {RETRY_COUNT: 0, "x-replayed-from-dlq": now})
+    copy.headers = {k: v for k, v in copy.headers.items() if not k.startswith("x-dlq-")}
+    return copy
+
+
+def letter_of(parcel: Parcel) -> DeadLetter:
+    delivery = delivery_of("", parcel)
+    headers = delivery.headers
+    cause = {name: headers[header] for name, header in _CAUSE_HEADERS.items() if header in headers}
+    written_at = None
+    match parcel.headers.get("x-death"):
+        case [{"reason": why, "time": datetime() as time}, *_] if not cause:
+            written_at = time
+            cause = {"dlq_error_message": f"dead-lettered by RabbitMQ: {as_text(why)}"}
+    return read_letter(parcel.body, headers, delivery.id, parcel, cause, written_at)
+
+
+def explain(verdict: Verdict, names: Names) -> str:
+    if verdict.outcome is Outcome.RETRY:
+        return f"copy with x-retry-count={verdict.attempt} waits {verdict.delay:g} s, then ack"
+    if verdict.cause:
+        return f"to {names.dlq} with x-dlq-error-type={verdict.cause.error_type}, then ack"
+    return "ack" + (f" (x-retry-count={verdict.attempt - 1})" if verdict.attempt > 1 else "")
+
+
+def properties_of(parcel: Parcel) -> dict[str, Any]:
+    return {name: getattr(parcel.properties, name, None) for name in _COPIED_PROPERTIES}
+
+
+def _copy(parcel: Parcel, message_id: str, added: dict[str, Any]) -> Parcel:
+    headers = {
+        name: value
+        for name, value in parcel.headers.items()
+        if name not in ("CC", "BCC") and not name.startswith(_DROPPED_HEADERS)
+    }
+    # A copy travels under its queue's name as routing key.
+    headers.setdefault(ORIGINAL_KEY, parcel.routing_key)
+    properties = properties_of(parcel) | {"message_id": message_id}
+    return Parcel(parcel.body, parcel.routing_key, headers | added, SimpleNamespace(**properties))

@@ -1,0 +1,46 @@
+"""Read, replay and remove the entries of the dead-letter stream."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Sequence
+
+from ..letters import DeadLetter
+from ..port import DeadLetterQueue
+from . import scripts, wire
+from .client import pairs
+from .sender import RedisSender
+
+_PAGE = 200
+
+
+class RedisDeadLetters(RedisSender, DeadLetterQueue):
+    async def scan(self) -> AsyncGenerator[list[DeadLetter]]:
+        dlq, call = self.names.dlq, self.redis.execute_command
+        with self.address.failing_to(f"read {dlq} on"):
+            # Replayed events that fail again arrive behind this one.
+            last = await call("XREVRANGE", dlq, "+", "-", "COUNT", 1)
+            start = b"-"
+            while last and (
+                entries := await call("XRANGE", dlq, start, last[0][0], "COUNT", _PAGE)
+            ):
+                start = b"(" + entries[-1][0]
+                letters = (wire.letter_of(raw.decode(), pairs(flat)) for raw, flat in entries)
+                # eventsource-py's name no group, so they may be this one's.
+                yield [letter for letter in letters if letter.group in ("", self.names.group)]
+
+    async def resend(self, letters: Sequence[DeadLetter]) -> None:
+        group = self.names.group
+        revive = self.redis.register_script(scripts.REVIVE)
+        with self.address.failing_to("replay to"):
+            for letter in letters:
+                stream = letter.headers.get("dlq_original_stream", self.destination)
+                entry_id = letter.headers.get("original_message_id")
+                if not (
+                    entry_id and await revive(scripts.keys(stream, group), (group, "", entry_id))
+                ):
+                    copy = wire.copy_for(group, wire.original_of(letter.receipt), letter.event_id)
+                    await self.redis.xadd(stream, copy)
+
+    async def remove(self, letters: Sequence[DeadLetter]) -> None:
+        with self.address.failing_to(f"remove from {self.names.dlq} on"):
+            await self.redis.xdel(self.names.dlq, *(letter.position for letter in letters))

@@ -1,0 +1,38 @@
+"""Redis Streams without the server."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...core.clock import Clock
+from ...core.messages import Cause, Delivery, Message, Verdict
+from ..emulation import Emulation
+from ..port import Settings
+from . import wire
+
+
+class RedisEmulation(Emulation):
+    system = "redis"
+
+    def __init__(self, settings: Settings, clock: Clock) -> None:
+        super().__init__(settings, clock)
+        self._names = wire.Names(settings)
+        self.source, self.dlq = self._names.source, self._names.dlq
+        self.destination = self._names.sources[0]
+
+    async def send(self, messages: Sequence[Message]) -> None:
+        for message in messages:
+            entry_id = f"{self.next_number()}-0"
+            self.ready.append(wire.delivery_of(self.destination, entry_id, wire.fields_of(message)))
+
+    async def retry(self, delivery: Delivery, delay: float) -> None:
+        reclaimed = wire.delivery_of(delivery.origin, delivery.id, delivery.receipt)
+        reclaimed.attempt = delivery.attempt + 1
+        self.redeliver(delivery, reclaimed, delay)
+
+    async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
+        fields = wire.dead_letter_fields(delivery, cause, self._names.group)
+        self.dead_letters.append(wire.letter_of(f"{len(self.dead_letters) + 1}-0", fields))
+
+    def explain(self, verdict: Verdict) -> str:
+        return wire.explain(verdict, self._names)

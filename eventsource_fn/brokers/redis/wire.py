@@ -1,0 +1,119 @@
+"""Stream names and entry fields, as eventsource-py has them."""
+
+from __future__ import annotations
+
+import json
+from datetime import UTC, datetime
+
+from ...core.messages import REPLAY_GROUP, Cause, Delivery, Message, Outcome, Source, Verdict
+from ..letters import DeadLetter, as_text, cause_fields, read_letter
+from ..port import Settings
+
+Fields = dict[bytes, bytes]
+
+# eventsource-py's names for what it adds to a dead letter.
+_ORIGINAL_ID = b"original_message_id"
+_RETRY_COUNT = b"retry_count"
+# On the replayed copy of an entry whose id came from its place in the stream.
+_REPLAY_ID = "replay_event_id"
+
+_BODY_ONLY = ("aggregate_version", "correlation_id", "causation_id", "actor_id")
+
+
+class Names:
+    def __init__(self, settings: Settings) -> None:
+        self.stream = f"{settings.prefix}:stream"
+        self.sources = settings.sources or (self.stream,)
+        self.dlq = settings.dlq or f"{settings.prefix}:stream_dlq"
+        self.group = settings.group
+        self.source = Source(
+            system="redis", name=",".join(self.sources), group=self.group, shared=True
+        )
+
+
+def fields_of(message: Message) -> Fields:
+    headers = {k: v for k, v in message.headers.items() if k not in _BODY_ONLY}
+    if "aggregate_id" in headers:
+        headers.setdefault("tenant_id", "")
+    return {**_encoded(headers), b"payload": message.body}
+
+
+def delivery_of(stream: str, entry_id: str, fields: Fields) -> Delivery:
+    try:
+        headers = {k.decode(): v.decode() for k, v in fields.items() if k != b"payload"}
+    except UnicodeDecodeError:
+        headers = {as_text(k): as_text(v) for k, v in fields.items() if k != b"payload"}
+    if _REPLAY_ID in headers:
+        headers["event_id"] = headers[_REPLAY_ID]
+    body = fields.get(b"payload")
+    if body is None:
+        body = _fields_as_body(fields)
+    return Delivery(body, entry_id, headers, receipt=Entry(fields), origin=stream)
+
+
+class Entry(Fields):
+    """The fields of a delivery that came from Redis, as opposed to another source's receipt."""
+
+
+def dead_letter_fields(delivery: Delivery, cause: Cause, group: str) -> Fields:
+    added = _encoded(cause_fields(cause, group))
+    added[_RETRY_COUNT] = added[b"dlq_retry_count"]
+    if not isinstance(delivery.receipt, Entry):
+        return {**_encoded(dict(delivery.headers)), b"payload": delivery.body or b"", **added}
+    added |= {_ORIGINAL_ID: delivery.id.encode(), b"dlq_original_stream": delivery.origin.encode()}
+    # Where an entry's fields are the event, they may have any name.
+    hidden = {b"dlq_shadowed_" + k: v for k, v in delivery.receipt.items() if k in added}
+    return {**delivery.receipt, **hidden, **added}
+
+
+def letter_of(entry_id: str, fields: Fields) -> DeadLetter:
+    headers = {as_text(k): as_text(v) for k, v in fields.items() if k != b"payload"}
+    original = original_of(fields)
+    body = original.get(b"payload")
+    return read_letter(
+        _fields_as_body(original) if body is None else body,
+        headers,
+        entry_id,
+        fields,
+        {"dlq_retry_count": headers.get("retry_count", ""), **headers},
+        datetime.fromtimestamp(int(entry_id.partition("-")[0]) / 1000, UTC),
+    )
+
+
+def copy_for(group: str, fields: Fields, event_id: str) -> Fields:
+    """For when an entry must run again but is no longer in the stream. Our other groups skip it."""
+    return {**fields, **_encoded({REPLAY_GROUP: group, _REPLAY_ID: event_id})}
+
+
+def event_id_of(delivery: Delivery) -> str:
+    """The id that the event has unless its body holds one."""
+    return delivery.headers.get("event_id") or f"{delivery.origin}:{delivery.id}"
+
+
+def explain(verdict: Verdict, names: Names) -> str:
+    entry = verdict.delivery.id
+    if verdict.outcome is Outcome.RETRY:
+        return f"no XACK: {entry} left pending, reclaimed in {verdict.delay:g} s"
+    if verdict.cause:
+        return f"XADD {names.dlq} dlq_error_type={verdict.cause.error_type}, then XACK"
+    return f"XACK {entry}" + (" (reclaimed)" if verdict.attempt > 1 else "")
+
+
+def original_of(fields: Fields) -> Fields:
+    ours = (_ORIGINAL_ID, _RETRY_COUNT)
+    kept = {k: v for k, v in fields.items() if k not in ours and not k.startswith(b"dlq_")}
+    prefix = b"dlq_shadowed_"
+    return kept | {k.removeprefix(prefix): v for k, v in fields.items() if k.startswith(prefix)}
+
+
+def _fields_as_body(fields: Fields) -> bytes:
+    # Bytes that are not UTF-8 pass through, so that the decoder can name their field.
+    text = {
+        k.decode(errors="replace"): v.decode(errors="surrogateescape") for k, v in fields.items()
+    }
+    text = {k: v for k, v in text.items() if k not in (REPLAY_GROUP, _REPLAY_ID)}
+    return json.dumps(text, ensure_ascii=False).encode(errors="surrogateescape")
+
+
+def _encoded(headers: dict[str, str]) -> Fields:
+    return {k.encode(errors="replace"): v.encode(errors="replace") for k, v in headers.items()}

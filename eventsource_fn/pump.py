@@ -1,0 +1,143 @@
+"""Move deliveries from a broker into the engine, and acknowledgements back."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
+
+from .brokers.port import Consumer
+from .core.errors import BrokerError
+from .core.messages import DONE, Delivery, Outcome, Verdict
+from .core.policy import backoff
+
+T = TypeVar("T")
+
+log = logging.getLogger("eventsource_fn")
+
+_MOST_BYTES_IN_HAND = 64 * 2**20
+
+
+class Pump:
+    """Bounds what is in hand, batches acknowledgements, and rides out outages."""
+
+    def __init__(self, consumer: Consumer) -> None:
+        self._consumer = consumer
+        self._sizes: dict[Delivery, int] = {}  # of everything fetched and not yet settled
+        self._bytes = 0
+        self._typical_size = 1
+        self._acks: list[Delivery] = []
+        self._has_acks = asyncio.Event()
+        self._flushing = asyncio.Lock()
+        self._changed = asyncio.Event()
+        self._is_down = False
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._sizes
+
+    @property
+    def has_acks(self) -> bool:
+        return bool(self._acks) or self._flushing.locked()
+
+    @property
+    def room(self) -> int:
+        """How many deliveries to ask for."""
+        if not self._sizes:
+            return max(min(self._consumer.capacity, _MOST_BYTES_IN_HAND // self._typical_size), 1)
+        by_bytes = (_MOST_BYTES_IN_HAND - self._bytes) // self._typical_size
+        return max(min(self._consumer.capacity - len(self._sizes), by_bytes), 0)
+
+    async def fetch(self) -> list[Delivery]:
+        self._changed.clear()
+        deliveries = await self.persist(lambda: self._consumer.fetch(self.room))
+        if deliveries:
+            sizes = [len(delivery.body or b"") for delivery in deliveries]
+            self._sizes.update(zip(deliveries, sizes, strict=True))
+            self._bytes += sum(sizes)
+            self._typical_size = max(sum(sizes) // len(sizes), 1)
+        return deliveries
+
+    def settle(self, verdict: Verdict) -> None:
+        outcome = verdict.outcome
+        if outcome in DONE:
+            if not self._acks:
+                self._has_acks.set()
+            self._acks.append(verdict.delivery)
+        elif outcome is Outcome.HELD or not verdict.is_in_place:
+            self._forget([verdict.delivery])
+        else:
+            self.nudge()
+
+    def nudge(self) -> None:
+        self._changed.set()
+
+    async def changed(self, timeout: float) -> None:
+        """Wait until something has been settled since the last fetch began."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._changed.wait()
+
+    async def keep_acking(self) -> None:
+        # No timer: whatever finishes while one batch is on its way makes up the next.
+        while True:
+            await self._has_acks.wait()
+            await self.flush()
+
+    async def flush(self) -> None:
+        async with self._flushing:
+            self._has_acks.clear()
+            batch, self._acks = self._acks, []
+            try:
+                if batch:
+                    await self.persist(lambda: self._consumer.ack(batch))
+            except asyncio.CancelledError:
+                self._acks = batch + self._acks
+                raise
+            self._forget(batch)
+
+    async def keep_renewing(self) -> None:
+        while every := self._consumer.renew_every:
+            await asyncio.sleep(every)
+            if self._sizes:
+                await self.persist(self._consumer.renew)
+
+    async def retry(self, delivery: Delivery, delay: float) -> None:
+        await self._consumer.retry(delivery, delay)
+
+    @asynccontextmanager
+    async def alone(self, delivery: Delivery) -> AsyncIterator[None]:
+        await self.flush()  # What has finished should not share in a crash.
+        await self.persist(lambda: self._consumer.mark_alone(delivery, True))
+        try:
+            yield
+        finally:
+            await self.persist(lambda: self._consumer.mark_alone(delivery, False))
+
+    async def persist(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Try until it works, with one log line for the outage and one for its end."""
+        tries = 0
+        is_reporter = False
+        try:
+            while True:
+                try:
+                    result = await call()
+                except BrokerError as error:
+                    if not self._is_down:
+                        log.warning("%s; trying again until it works", error)
+                        self._is_down = is_reporter = True
+                    tries += 1
+                    await asyncio.sleep(backoff(tries, longest=5))
+                else:
+                    if is_reporter:
+                        log.info("the broker is back")
+                    return result
+        finally:
+            self._is_down = self._is_down and not is_reporter
+
+    def _forget(self, deliveries: list[Delivery]) -> None:
+        sizes = self._sizes
+        self._bytes -= sum([sizes.pop(delivery, 0) for delivery in deliveries])
+        self._changed.set()

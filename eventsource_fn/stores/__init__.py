@@ -1,0 +1,42 @@
+"""Where `dedupe` keeps its claims and records."""
+
+from __future__ import annotations
+
+import os
+
+from ..brokers import import_with_extra
+from ..brokers.address import Address
+from ..core.app import App
+from ..core.dedupe import DedupeStore, MemoryStore
+from ..core.errors import ConfigurationError
+
+VARIABLE = "EVENTSOURCE_FN_DEDUPE_STORE"
+
+_STORES = {
+    "redis": ("redis", "RedisStore", "redis"),
+    "rediss": ("redis", "RedisStore", "redis"),
+    "dynamodb": ("dynamodb", "DynamoDBStore", "aws"),
+}
+
+
+def open_store(app: App, url: str | None = None, *, emulated: bool = False) -> DedupeStore | None:
+    """None if the app needs no store. Raises if it needs one and has none."""
+    # Even with the variable set: a trial run must not mark real events as done.
+    if emulated:
+        return MemoryStore()
+    if not app.dedupe_handlers:
+        return None
+    url = url or os.environ.get(VARIABLE)
+    if not url:
+        raise ConfigurationError(
+            f"dedupe on {', '.join(app.dedupe_handlers)} needs a store: set {VARIABLE} "
+            "to redis://host or dynamodb://table"
+        )
+    address = Address(url)
+    if address.scheme not in _STORES:
+        raise ConfigurationError(
+            f"{VARIABLE} must be redis://host or dynamodb://table, not {address}"
+        )
+    module, name, extra = _STORES[address.scheme]
+    store: DedupeStore = getattr(import_with_extra(f"{__name__}.{module}", extra), name)(address)
+    return store
