@@ -1,0 +1,1 @@
+"""Shims: a platform's payload in, the platform's answer out."""

@@ -1,0 +1,91 @@
+"""AWS Lambda: `handler = lambda_handler(app)`."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ...core.app import App
+from ...core.aws_events import DynamoDBChange, S3Event, S3ObjectCreated, S3ObjectRemoved
+from ...core.errors import ConfigurationError
+from ...core.messages import DONE, Verdict, raise_unless_done
+from ..host import Host
+from .triggers import Batch, UnknownPayloadError, recognise
+
+__all__ = [
+    "DynamoDBChange",
+    "S3Event",
+    "S3ObjectCreated",
+    "S3ObjectRemoved",
+    "UnknownPayloadError",
+    "lambda_handler",
+]
+
+PARTIAL_BATCH = "EVENTSOURCE_FN_PARTIAL_BATCH"
+_PARTIAL_SOURCES = ("sqs", "kinesis", "dynamodb", "kafka")
+
+Response = dict[str, list[dict[str, Any]]] | None
+
+
+def lambda_handler(app: App) -> Callable[[Any, Any], Response]:
+    """The entry point for every trigger. It raises `HandlerDispatchError` if anything failed,
+    unless `EVENTSOURCE_FN_PARTIAL_BATCH` declares partial responses for the source.
+    """
+    return handler_for(Host(app))
+
+
+def handler_for(host: Host) -> Callable[[Any, Any], Response]:
+    partial = partial_sources(os.environ.get(PARTIAL_BATCH, ""))
+
+    def handler(event: Any, context: Any = None) -> Response:
+        batch = recognise(event, host.app, getattr(context, "aws_request_id", None))
+        seconds_left = context.get_remaining_time_in_millis() / 1000 if context else None
+        with _loop.lock:
+            invocation = host.invoke(batch.source, batch.deliveries, seconds_left)
+            verdicts = _loop.get().run_until_complete(invocation)
+        return _answer(batch, verdicts, batch.kind in partial)
+
+    return handler
+
+
+def partial_sources(text: str) -> frozenset[str]:
+    names = frozenset(text.lower().replace(",", " ").split())
+    if unknown := sorted(names.difference(_PARTIAL_SOURCES)):
+        raise ConfigurationError(
+            f"{PARTIAL_BATCH} names {unknown[0]!r}; it takes any of {','.join(_PARTIAL_SOURCES)}"
+        )
+    return names
+
+
+def _answer(batch: Batch, verdicts: list[Verdict], is_partial: bool) -> Response:
+    undone = [
+        {"itemIdentifier": identifier}
+        for verdict, identifier in zip(verdicts, batch.identifiers, strict=True)
+        if verdict.outcome not in DONE
+    ]
+    if undone and (not is_partial or len(undone) == len(verdicts)):
+        raise_unless_done(verdicts)
+    return {"batchItemFailures": undone} if is_partial else None
+
+
+class _Loop:
+    """The process's one event loop: connections made in one invocation must serve the next."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._runner: asyncio.Runner | None = None
+        self._pid = 0
+
+    def get(self) -> asyncio.AbstractEventLoop:
+        if self._runner is None or self._pid != os.getpid():
+            self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+            self._pid = os.getpid()
+            atexit.register(self._runner.close)  # Which exits the lifespan.
+        return self._runner.get_loop()
+
+
+_loop = _Loop()

@@ -1,0 +1,55 @@
+"""A job's schedule as an Azure timer, which knows neither time zones nor all of cron."""
+
+from __future__ import annotations
+
+import os
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING
+
+from ...core.ticks import EARLY
+
+if TYPE_CHECKING:
+    from ...core.schedules import Schedule
+
+_SECOND = timedelta(seconds=1)
+
+
+class Timer:
+    """Where NCRONTAB cannot say it, the timer fires hourly and `due` picks the right hours."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        fields = schedule.fields()
+        is_utc = schedule.zone is UTC and not os.environ.get("WEBSITE_TIME_ZONE")
+        # NCRONTAB has no `L` or `#`, and wants both the day and the weekday to match.
+        self._is_exact = is_utc and fields.is_plain and not fields.either_day
+        if self._is_exact:
+            parts = (fields.minutes, fields.hours, fields.days, fields.months, fields.weekdays)
+            spans = (60, 24, 31, 12, 7)
+            listed = ("*" if len(p) == n else _listed(p) for p, n in zip(parts, spans, strict=True))
+            self.expression = f"0 {' '.join(listed)}"
+        else:
+            year = datetime.now(UTC).year
+            offsets = {schedule.zone.utcoffset(datetime(year, month, 1)) for month in (1, 7)}
+            shifts = {int(offset.total_seconds()) // 60 for offset in offsets if offset is not None}
+            # A tick in the hour that the clock change skips comes at the next full hour.
+            minutes = {(m - shift) % 60 for m in (*fields.minutes, 0) for shift in shifts}
+            self.expression = f"0 {_listed(minutes)} * * * *"
+
+    def due(self, expected: str | None, is_late: bool, now: datetime) -> datetime | None:
+        """The tick that this firing is for. `expected` is when Azure meant to fire."""
+        latest = self._schedule.latest(now + EARLY)
+        meant = datetime.fromisoformat(expected) if expected else None
+        if meant is None or meant.year == 1 or meant.astimezone(UTC) > now + EARLY:
+            # A first firing has no record yet, so go by the clock.
+            return latest if self._is_exact or now - latest < timedelta(minutes=5) else None
+        # From the record rather than the clock, so that a retry is for the same tick.
+        meant = meant.astimezone(UTC)
+        first = self._schedule.after(meant - _SECOND)
+        if is_late:
+            return latest if first <= latest else None
+        return first if first <= meant + EARLY else None
+
+
+def _listed(values: frozenset[int] | set[int]) -> str:
+    return ",".join(map(str, sorted(values)))

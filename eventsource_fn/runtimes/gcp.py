@@ -1,0 +1,62 @@
+"""Google Cloud Run functions: `main = http_function(app)`, under functions-framework."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from ..core.app import App
+from ..core.errors import ConfigurationError
+from . import webhook
+from .host import Host
+
+
+def http_function(
+    app: App, *, max_body_bytes: int = webhook.MAX_BODY_BYTES
+) -> Callable[[Any], tuple[str, int]]:
+    """Serves Pub/Sub push, Eventarc and Cloud Scheduler; answers 200 or 500 with an empty body."""
+    host = Host(app)
+    atexit.register(_close, host)
+
+    def main(request: Any, *_: object) -> tuple[str, int]:
+        if not hasattr(request, "stream"):
+            # The other signatures ignore what a function returns, so a 500 would be a success.
+            raise ConfigurationError("deploy this function with --trigger-http, the http signature")
+        body = bytearray()
+        while chunk := request.stream.read(2**16):
+            body += chunk
+            if len(body) > max_body_bytes:
+                return "", webhook.too_large(max_body_bytes)
+        answer = webhook.answer(host, list(request.headers.items()), bytes(body))
+        return "", asyncio.run_coroutine_threadsafe(answer, _loop()).result()
+
+    return main
+
+
+# By process id: gunicorn forks after the import, and no thread survives a fork.
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+
+
+def _loop() -> asyncio.AbstractEventLoop:
+    """The one event loop that all request threads share."""
+    pid = os.getpid()
+    if pid not in _loops:
+        loop = asyncio.new_event_loop()
+        if _loops.setdefault(pid, loop) is loop:  # Atomic, and a lock could be forked while held.
+            threading.Thread(
+                target=loop.run_forever, name="eventsource-fn-loop", daemon=True
+            ).start()
+        else:
+            loop.close()
+    return _loops[pid]
+
+
+def _close(host: Host) -> None:
+    if loop := _loops.get(os.getpid()):
+        with suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(host.close(), loop).result(timeout=5)

@@ -1,0 +1,30 @@
+"""Test an app without a broker, a cloud account or any waiting."""
+
+from .delivery import Result, deliver, deliver_async, make_context
+from .payloads import (
+    dynamodb_event,
+    eventbridge_event,
+    kafka_event,
+    kinesis_event,
+    lambda_context,
+    rabbitmq_event,
+    s3_event,
+    sns_event,
+    sqs_event,
+)
+
+__all__ = [
+    "Result",
+    "deliver",
+    "deliver_async",
+    "dynamodb_event",
+    "eventbridge_event",
+    "kafka_event",
+    "kinesis_event",
+    "lambda_context",
+    "make_context",
+    "rabbitmq_event",
+    "s3_event",
+    "sns_event",
+    "sqs_event",
+]

@@ -1,0 +1,22 @@
+"""What the test kit accepts as a message."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from ..core.encoding import encode, wrap
+from ..core.events import Event
+from ..core.messages import Message
+
+Body = Event | Mapping[str, Any] | str | bytes
+
+
+def message_of(body: Body) -> Message:
+    if isinstance(body, Event):
+        return encode(body)
+    if isinstance(body, Mapping):
+        return wrap(msgspec.json.encode(body))
+    return wrap(body.encode() if isinstance(body, str) else body)

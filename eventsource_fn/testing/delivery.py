@@ -1,0 +1,85 @@
+"""Deliver events to an app through the real engine, and report what became of them."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..brokers import EMULATIONS
+from ..brokers.emulation import Emulation
+from ..brokers.letters import DeadLetter
+from ..core.app import FROM_LIFESPAN, App
+from ..core.context import Context
+from ..core.errors import ConfigurationError, Failure
+from ..core.events import Event
+from ..core.messages import NO_HEADERS, Verdict
+from ..runner import Observer, Options, Runner
+from ..scheduler import WallClock
+from .bodies import Body, message_of
+
+
+@dataclass
+class Result(Observer):
+    """Everything that happened, over all attempts, in order."""
+
+    outcomes: list[str] = field(default_factory=list)  # one per attempt: "retry", "acked", ...
+    emitted: list[Event] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)  # (handler name, exception)
+    dead_letters: list[DeadLetter] = field(default_factory=list)
+
+    def attempt(self, verdict: Verdict) -> None:
+        self.outcomes.append(verdict.outcome.value)
+        self.emitted += verdict.emitted
+        self.failures += verdict.failures
+
+
+class _NeverDue(WallClock):
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.Future()
+
+
+def deliver(app: App, *bodies: Body, state: Any = FROM_LIFESPAN, broker: str = "redis") -> Result:
+    """Deliver events or raw bodies on an emulated broker, retries included.
+
+    `state` stands in for the app's lifespan. Emitted events are collected, not delivered.
+    """
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        raise RuntimeError("in an async test, use `await deliver_async(...)`")
+    return asyncio.run(deliver_async(app, *bodies, state=state, broker=broker))
+
+
+async def deliver_async(
+    app: App, *bodies: Body, state: Any = FROM_LIFESPAN, broker: str = "redis"
+) -> Result:
+    """`deliver`, for async tests."""
+    if broker not in EMULATIONS:
+        raise ConfigurationError(f"broker must be one of {', '.join(EMULATIONS)}")
+    result = Result()
+    options = Options(broker=broker, drain=True, sources=("test",))
+    runner = Runner(app, options, result, wall_clock=_NeverDue(), state=state)
+    await runner.run([message_of(body) for body in bodies])
+    assert isinstance(runner.consumer, Emulation)
+    result.dead_letters = runner.consumer.dead_letters
+    return result
+
+
+def make_context(
+    event: Event | None = None,
+    *,
+    state: Any = None,
+    attempt: int = 1,
+    message_id: str = "test-message",
+    headers: Mapping[str, str] = NO_HEADERS,
+    remaining: float = math.inf,
+) -> Context:
+    """For calling a handler directly. Afterwards, `ctx.emitted` lists what it emitted."""
+    deadline = time.monotonic() + remaining
+    return Context(event or Event(), ("test",), attempt, message_id, headers, state, deadline)
