@@ -1,0 +1,54 @@
+"""The `eventsource-fn` command."""
+
+from __future__ import annotations
+
+import io
+import sys
+from typing import Any
+
+import click
+
+from ..core.errors import BrokerError, ConfigurationError
+from ..core.text import describe, line
+from . import check, dlq, invoke, publish, run_local
+from .tracebacks import user_traceback
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="backslashreplace", line_buffering=True)
+        try:
+            return super().invoke(ctx)
+        except (click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise
+        except click.UsageError as error:
+            if type(error).__name__ == "NoArgsIsHelpError":
+                raise
+            status, message = 2, error.format_message()
+        except (ConfigurationError, BrokerError) as error:
+            if error.__cause__:
+                click.echo(user_traceback(error.__cause__), err=True)
+            status, message = 1 if isinstance(error, BrokerError) else 2, str(error)
+        except Exception as error:
+            # Raised by the user's code outside a handler, such as the lifespan; or a bug of ours.
+            if not (traceback := user_traceback(error)):
+                raise
+            click.echo(traceback, err=True)
+            status, message = 1, describe(error)
+        click.echo(f"{click.style('error:', fg='red', bold=True)} {line(message, 2000)}", err=True)
+        ctx.exit(status)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[run_local.run_local, publish.publish, invoke.invoke, dlq.dlq, check.check],
+)
+@click.version_option(package_name="eventsource-fn", prog_name="eventsource-fn")
+def main() -> None:
+    """Run, feed and inspect event handlers.
+
+    APP is module:name or path/to/file.py[:name]. Exit status: 0 done, dead letters included;
+    1 failed; 2 wrong call or unreadable input.
+    """

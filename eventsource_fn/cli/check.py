@@ -1,0 +1,43 @@
+"""`eventsource-fn check`."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import click
+
+from ..core.text import line
+from . import options
+from .loading import load_app
+from .terminal import Terminal
+
+_COLOURS = {"loss": "red", "unchecked": "yellow", "note": "blue"}
+
+
+@click.command()
+@click.argument("reference", metavar="APP")
+@click.option("--template", required=True, metavar="FILE", help="A SAM template, in YAML or JSON.")
+@options.function
+@options.parameters
+def check(reference: str, template: str, function: str | None, parameters: tuple[str, ...]) -> None:
+    """Find settings in a SAM template that would lose this app's events. Exit 1 if any."""
+    from ..sam.checks import check_template
+    from ..sam.template import load_template
+
+    loaded = load_template(template, parameters)
+    findings, triggers = check_template(load_app(reference), loaded, function)
+    terminal = Terminal()
+    for finding in findings:
+        level = terminal.style(f"{finding.level:9}", fg=_COLOURS[finding.level], bold=True)
+        terminal.write(f"{level} {line(finding.resource)}: {line(finding.problem, 600)}")
+        terminal.write(f"{'':9} fix: {line(finding.fix, 600)}\n")
+    counts = Counter(finding.level for finding in findings)
+    looked_at = f"{triggers} trigger{'s' * (triggers != 1)} in {line(template)}"
+    if counts["loss"] or counts["unchecked"]:
+        terminal.write(
+            f"{looked_at}: {counts['loss']} would lose events, {counts['unchecked']} unchecked"
+        )
+    else:
+        terminal.write(f"{looked_at}: no setting that would lose an event")
+    if counts["loss"]:
+        raise click.exceptions.Exit(1)

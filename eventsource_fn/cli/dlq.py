@@ -1,0 +1,227 @@
+"""`eventsource-fn dlq`."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import aclosing
+from typing import Any
+
+import click
+
+from ..brokers import EMULATIONS
+from ..brokers.letters import DeadLetter
+from ..core.errors import ConfigurationError
+from ..core.text import line
+from ..dead_letters import DeadLetters
+from . import letters, options
+from .terminal import Terminal, configure_logging
+
+Command = Callable[..., None]
+
+
+@click.group()
+def dlq() -> None:
+    """Inspect and recover a group's dead letters."""
+    configure_logging()
+
+
+def _stack(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def apply(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+_place = _stack(
+    options.broker_url,
+    click.option(
+        "--group", default="", metavar="NAME", help="The group: by default, an app's name."
+    ),
+    options.prefix,
+    options.dlq,
+    click.option("--source", metavar="NAME", help="Where to replay letters that name no source."),
+)
+_filters = _stack(
+    click.option("--type", "event_type", metavar="NAME", help="Only this event type."),
+    click.option("--handler", metavar="NAME", help="Only where this handler failed."),
+    click.option("--error", metavar="TEXT", help="Only errors whose type or message has this."),
+)
+_choice = _stack(
+    click.argument("ids", nargs=-1),
+    click.option("--all", "everything", is_flag=True, help="All that the filters match."),
+    click.option("--dry-run", is_flag=True, help="Only list what this would affect."),
+)
+
+
+def _open(flags: dict[str, Any]) -> DeadLetters:
+    """Takes the flags of `_place` out of `flags`."""
+    broker = flags.pop("broker")
+    if broker in EMULATIONS:
+        raise ConfigurationError(f"an emulated {broker} keeps nothing after its run: give a URL")
+    if not flags["group"] and not broker.startswith("sqs:"):
+        raise ConfigurationError(
+            "--group is missing: unless the worker had one, it is the app's name"
+        )
+    return DeadLetters(
+        broker, **{name: flags.pop(name) for name in ("group", "prefix", "dlq", "source")}
+    )
+
+
+@dlq.command("list")
+@_place
+@_filters
+@options.as_json
+def list_(as_json: bool, **flags: Any) -> None:
+    """List dead letters, and count them by cause. All stay in place."""
+    terminal = Terminal()
+    table = letters.Table(terminal)
+    causes: Counter[tuple[str, str]] = Counter()
+
+    async def run() -> None:
+        async with _open(flags) as queue, aclosing(queue.list(**flags)) as found:
+            async for letter in found:
+                causes[line(letter.error_type or "(none)", 60), letters.handlers(letter)] += 1
+                if as_json:
+                    terminal.write(json.dumps(letters.record(letter)))
+                else:
+                    table.add(letter)
+
+    asyncio.run(run())
+    rows = [(count, *cause) for cause, count in causes.most_common()]
+    if as_json:
+        by_cause = [
+            dict(zip(("count", "error_type", "handlers"), row, strict=True)) for row in rows
+        ]
+        terminal.write(
+            json.dumps({"summary": {"dead_letters": causes.total(), "causes": by_cause}})
+        )
+    elif rows:
+        table.flush()
+        terminal.write()
+        terminal.table(["dead letters", "error", "handlers"], rows[:50])
+    else:
+        terminal.write("no dead letters" + (" match" if any(flags.values()) else ""))
+
+
+@dlq.command()
+@click.argument("ids", nargs=-1, required=True)
+@_place
+@options.as_json
+def show(ids: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+    """Show dead letters in full: each failure, the headers and the body."""
+    terminal = Terminal()
+    missing = set(ids)
+
+    async def run() -> None:
+        async with _open(flags) as queue, aclosing(queue.list(*ids)) as found:
+            async for letter in found:
+                missing.difference_update((letter.event_id, letter.position))
+                if as_json:
+                    terminal.write(json.dumps(letters.record(letter) | letters.contents(letter)))
+                else:
+                    terminal.write(letters.in_full(letter))
+
+    asyncio.run(run())
+    _fail_if_missing(terminal, missing)
+
+
+@dlq.command()
+@_choice
+@_place
+@_filters
+def replay(ids: tuple[str, ...], everything: bool, dry_run: bool, **flags: Any) -> None:
+    """Deliver dead letters to their group again, from attempt 1."""
+    tally = _Tally("replay", ids, everything, dry_run)
+
+    async def run() -> None:
+        async with _open(flags) as queue:
+            if queue.caveat:
+                tally.terminal.note(f"note: {queue.caveat}")
+            await queue.replay(*ids, all=everything, dry_run=dry_run, progress=tally.add, **flags)
+
+    asyncio.run(run())
+    tally.finish()
+
+
+@dlq.command()
+@_choice
+@_place
+@_filters
+@click.option("--yes", is_flag=True, help="Do not ask.")
+def purge(ids: tuple[str, ...], everything: bool, dry_run: bool, yes: bool, **flags: Any) -> None:
+    """Remove dead letters for good."""
+    tally = _Tally("purge", ids, everything, dry_run)
+
+    async def run(ids: Sequence[str], dry_run: bool, progress: Any) -> None:
+        filters = dict(flags)
+        async with _open(filters) as queue:
+            await queue.purge(*ids, all=not ids, dry_run=dry_run, progress=progress, **filters)
+
+    if not yes and not dry_run:
+        # By position, so that what arrives while the question is open is not purged with them.
+        found: list[str] = []
+        asyncio.run(run(ids, True, lambda page: found.extend(each.position for each in page)))
+        if not found:
+            return tally.finish()
+        _confirm(f"Remove {_letters(len(found))} for good?")
+        ids = tuple(found)
+    asyncio.run(run(ids, dry_run, tally.add))
+    tally.finish()
+
+
+def _confirm(question: str) -> None:
+    try:
+        click.confirm(question, abort=True, err=True)
+    except click.Abort:
+        hint = "" if sys.stdin.isatty() else "; pass --yes to purge without being asked"
+        click.echo(f"\nnothing was removed{hint}", err=True)
+        raise click.exceptions.Exit(1) from None
+
+
+class _Tally:
+    def __init__(self, verb: str, ids: Sequence[str], everything: bool, dry_run: bool) -> None:
+        if bool(ids) == everything:
+            raise ConfigurationError(f"give either the ids of the dead letters to {verb}, or --all")
+        self.terminal = Terminal()
+        self._verb = verb
+        self._did = f"would {verb}" if dry_run else f"{verb.removesuffix('e')}ed"
+        self._table = letters.Table(self.terminal) if dry_run else None
+        self._missing = set(ids)
+        self._done = self._left = 0
+
+    def add(self, page: Sequence[DeadLetter]) -> None:
+        for letter in page:
+            self._missing.difference_update((letter.event_id, letter.position))
+            if letter.not_replayable and self._verb == "replay":
+                self._left += 1
+                self.terminal.note(f"{line(letter.event_id)} stays: {letter.not_replayable}")
+                continue
+            self._done += 1
+            if self._table:
+                self._table.add(letter)
+        if self.terminal.is_progress_due and not self._table:
+            self.terminal.progress(f"{self._did} {self._done:,} so far")
+
+    def finish(self) -> None:
+        if self._table:
+            self._table.flush()
+        self.terminal.write(f"{self._did} {_letters(self._done)}")
+        _fail_if_missing(self.terminal, self._missing)
+        if self._left:
+            raise click.exceptions.Exit(1)
+
+
+def _letters(count: int) -> str:
+    return f"{count:,} dead letter{'s' * (count != 1)}"
+
+
+def _fail_if_missing(terminal: Terminal, missing: set[str]) -> None:
+    if missing:
+        terminal.note(f"error: no dead letter has the id {line(', '.join(sorted(missing)), 500)}")
+        raise click.exceptions.Exit(1)

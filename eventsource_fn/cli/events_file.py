@@ -1,0 +1,143 @@
+"""Read an events file: JSON Lines, a JSON array, or objects one after another."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, NoReturn
+
+from ..core.errors import ConfigurationError
+from ..core.limits import MAX_BYTES, MAX_DEPTH
+
+_CHUNK = 2**16
+# Joining files with `cat` leaves their byte order marks in the middle.
+_BLANK = re.compile(r"[ \t\r\n\ufeff]*")
+# Only where values end matters here, so numbers are left as text.
+_scan = json.JSONDecoder(parse_int=len, parse_float=len).raw_decode
+
+
+class EventsFile:
+    """Every event of a file that had no syntax error, kept on disk rather than in memory."""
+
+    def __init__(self, spool: IO[bytes], count: int) -> None:
+        self._spool = spool
+        self.count = count
+
+    def __iter__(self) -> Iterator[bytes]:
+        self._spool.seek(0)
+        for _ in range(self.count):
+            yield self._spool.read(int.from_bytes(self._spool.read(4)))
+
+
+@contextmanager
+def read_events(path: str) -> Iterator[EventsFile]:
+    name = "standard input" if path == "-" else path
+    with tempfile.TemporaryFile() as spool:
+        count = 0
+        try:
+            with open(
+                sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-"
+            ) as file:
+                encoding = json.detect_encoding(file.peek(4)[:4])
+                text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+                for body in _Reader(text, name).values():
+                    spool.write(len(body).to_bytes(4) + body)
+                    count += 1
+        except OSError as error:
+            raise ConfigurationError(f"cannot read {name}: {error.strerror}") from None
+        except UnicodeError as error:
+            raise ConfigurationError(f"cannot read {name}: {error}") from None
+        yield EventsFile(spool, count)
+
+
+class _Reader:
+    def __init__(self, file: IO[str], name: str) -> None:
+        self._file = file
+        self._name = name
+        self._text = ""
+        self._at = 0
+        self._lines_before = 0
+
+    def values(self) -> Iterator[bytes]:
+        while first := self._peek():
+            if first == "[":
+                yield from self._elements()
+            else:
+                yield self._value(is_line=True)
+
+    def _elements(self) -> Iterator[bytes]:
+        self._at += 1
+        while self._peek() != "]":
+            yield self._value(is_line=False)
+            if (following := self._peek()) not in (",", "]"):
+                self._fail("expected ',' or ']'" if following else "the array has no ']'", self._at)
+            self._at += following == ","
+        self._at += 1
+
+    def _peek(self) -> str:
+        """The next character that is not blank; empty at the end."""
+        while True:
+            self._at = _BLANK.match(self._text, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def _value(self, is_line: bool) -> bytes:
+        while True:
+            try:
+                end = _scan(self._text, self._at)[1]
+            except json.JSONDecodeError as error:
+                # No token spans lines, so an error before the last line break is no matter of more.
+                if "\n" in self._text[error.pos :] or not self._read_more():
+                    self._fail_syntax(error)
+                continue
+            except RecursionError:
+                if not is_line:
+                    self._fail(f"the event is nested deeper than {MAX_DEPTH} levels", self._at)
+                # Its line is the event, which the engine will refuse like one from a broker.
+                end = self._text.find("\n", self._at) % (len(self._text) + 1)
+            if end < len(self._text) - 2 or not self._read_more():  # `1.` may go on as `1.5`
+                return self._take(end)
+
+    def _take(self, end: int) -> bytes:
+        try:
+            body = self._text[self._at : end].encode()
+        except UnicodeEncodeError as error:
+            self._fail("this is not UTF-8: save the file as UTF-8", self._at + error.start)
+        if len(body) > MAX_BYTES:
+            self._fail_size()
+        self._at = end
+        return body
+
+    def _read_more(self) -> bool:
+        held = len(self._text) - self._at
+        if held > MAX_BYTES + _CHUNK:
+            self._fail_size()
+        # Doubling keeps the time for one huge value linear.
+        more = self._file.read(max(min(held, MAX_BYTES - held), 2 * _CHUNK))
+        if more:
+            self._lines_before += self._text.count("\n", 0, self._at)
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+    def _fail_syntax(self, error: json.JSONDecodeError) -> NoReturn:
+        problem = (
+            error.msg.removesuffix(" at").removesuffix(" starting").replace("Expecting", "expected")
+        )
+        problem = f"not valid JSON: {problem[0].lower()}{problem[1:]}"
+        # A missing brace or comma is noticed only at the next token, which may be lines later.
+        before = len(self._text[: error.pos].rstrip())
+        if self._text[error.pos : error.pos + 1] in ("{", "") and before > self._at:
+            self._fail(problem, before - 1)
+        self._fail(problem, error.pos)
+
+    def _fail_size(self) -> NoReturn:
+        self._fail(f"the event is larger than {MAX_BYTES >> 20} MiB", self._at)
+
+    def _fail(self, problem: str, position: int) -> NoReturn:
+        number = self._lines_before + self._text.count("\n", 0, position) + 1
+        raise ConfigurationError(f"{self._name}, line {number}: {problem}. Nothing was published.")

@@ -1,0 +1,102 @@
+"""`eventsource-fn invoke`."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import click
+
+from ..core.app import App
+from ..core.encoding import encode
+from ..core.errors import ConfigurationError, HandlerDispatchError
+from ..core.events import tick_of
+from ..core.ids import default_id
+from ..core.messages import Delivery, Outcome, Source, Verdict, raise_unless_done
+from ..core.ticks import EARLY
+from ..runtimes.host import Host
+from . import options
+from .events_file import read_events
+from .loading import load_app
+from .report import Report
+from .terminal import Terminal, configure_logging, reserved_stdout
+
+
+@click.command()
+@click.argument("reference", metavar="APP")
+@click.option("--job", metavar="NAME", help="Run one tick of this job.")
+@click.option(
+    "--at",
+    metavar="TIME",
+    help="The tick's instant, in ISO 8601; with no offset, in the job's zone.  "
+    "[default: when the job was last due]",
+)
+@click.option("--event", metavar="FILE", help="Handle this file's events; - is stdin.")
+@options.emit_to
+@options.as_json
+def invoke(
+    reference: str,
+    job: str | None,
+    at: str | None,
+    event: str | None,
+    emit_to: str | None,
+    as_json: bool,
+) -> None:
+    """Make one invocation, with no retry. Exit 1 if a handler failed."""
+    if (job is None) == (event is None):
+        raise ConfigurationError("give either --job NAME or --event FILE")
+    if at and not job:
+        raise ConfigurationError("--at goes with --job")
+    with reserved_stdout(as_json) as out:
+        app = load_app(reference)
+        configure_logging(show_failures=as_json)
+        deliveries = _events(event) if event is not None else [_tick(app, job or "", at)]
+        report = Report(Terminal(out), as_json=as_json, quiet=False)
+        host = Host(app, emit_to=emit_to)
+        # Whether there is a retry is up to whatever ran this command.
+        host.report = lambda it: report.attempt(
+            it, "failed" if it.outcome is Outcome.RETRY and not as_json else None
+        )
+        try:
+            verdicts = asyncio.run(_invoke(host, deliveries))
+            if as_json:
+                report.summary()
+            raise_unless_done(verdicts)
+        except (HandlerDispatchError, asyncio.CancelledError) as error:
+            report.terminal.note(f"error: {str(error) or 'stopped before it had finished'}")
+            raise click.exceptions.Exit(1) from None
+
+
+async def _invoke(host: Host, deliveries: list[Delivery]) -> list[Verdict]:
+    if task := asyncio.current_task():
+        with suppress(NotImplementedError):
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    try:
+        return await host.invoke(Source(system="command", name="invoke"), deliveries)
+    finally:
+        await host.close()
+
+
+def _events(path: str) -> list[Delivery]:
+    with read_events(path) as file:
+        if not file.count:
+            raise ConfigurationError(f"{path} holds no event")
+        return [Delivery(body, default_id()) for body in file]
+
+
+def _tick(app: App, job: str, at: str | None) -> Delivery:
+    schedule = app.schedules.get(job)
+    if schedule is None:
+        raise ConfigurationError(
+            f"no job is named {job}; {app} has {', '.join(app.schedules) or 'none'}"
+        )
+    try:
+        instant = datetime.fromisoformat(at) if at else schedule.latest(datetime.now(UTC) + EARLY)
+        tick = tick_of(job, instant.replace(tzinfo=instant.tzinfo or schedule.zone))
+    except (ValueError, OverflowError):
+        raise ConfigurationError(
+            f"--at takes a time such as 2027-01-31T02:00:00Z, not {at}"
+        ) from None
+    return Delivery(encode(tick).body, tick.event_id)

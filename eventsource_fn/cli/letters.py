@@ -1,0 +1,111 @@
+"""Dead letters as table rows, in full, and as JSON."""
+
+from __future__ import annotations
+
+from base64 import b64encode
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from ..brokers.letters import DeadLetter, as_text
+from ..core.errors import NO_HANDLER
+from ..core.text import line, printable
+from .terminal import Terminal
+
+_COLUMNS = ("id", "type", "age", "attempts", "handlers", "error")
+_MEASURED_ROWS = 200
+
+
+class Table:
+    """Streams: the first rows set the widths, and later ones are printed as they come."""
+
+    def __init__(self, terminal: Terminal) -> None:
+        self._terminal = terminal
+        self._rows: list[tuple[str, ...]] = []
+        self._widths: list[int] = []
+
+    def add(self, letter: DeadLetter) -> None:
+        error = ": ".join(filter(None, (letter.error_type, letter.error_message)))
+        self._rows.append(
+            (
+                line(letter.event_id, 500),
+                line(letter.event_type or "-", 60),
+                _age(letter.failed_at),
+                str(letter.attempts or "-"),
+                handlers(letter),
+                line(error or "-", 120),
+            )
+        )
+        if self._widths or len(self._rows) == _MEASURED_ROWS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._rows and not self._widths:
+            self._widths = [
+                max(map(len, cells)) for cells in zip(_COLUMNS, *self._rows, strict=True)
+            ]
+            self._terminal.write(self._terminal.style(self._padded(_COLUMNS), bold=True))
+        for row in self._rows:
+            self._terminal.write(self._padded(row))
+        self._rows.clear()
+
+    def _padded(self, row: tuple[str, ...]) -> str:
+        return "  ".join(map(str.ljust, row, self._widths)).rstrip()
+
+
+def handlers(letter: DeadLetter) -> str:
+    return line(", ".join(name for name in letter.handlers if name != NO_HANDLER) or "-", 80)
+
+
+def record(letter: DeadLetter) -> dict[str, Any]:
+    return {
+        "event_id": letter.event_id,
+        "event_type": letter.event_type or None,
+        "position": letter.position,
+        "failed_at": letter.failed_at and letter.failed_at.isoformat(),
+        "attempts": letter.attempts,
+        "error_type": letter.error_type or None,
+        "error_message": letter.error_message or None,
+        "failures": msgspec.to_builtins(letter.failures),
+    }
+
+
+def contents(letter: DeadLetter) -> dict[str, Any]:
+    try:
+        body = {"body": letter.body.decode()}
+    except UnicodeDecodeError:
+        body = {"body_base64": b64encode(letter.body).decode()}
+    return {"headers": dict(letter.headers), **body}
+
+
+def in_full(letter: DeadLetter) -> str:
+    facts = {
+        "id": letter.event_id,
+        "type": letter.event_type,
+        "position": letter.position,
+        "group": letter.group,
+        "failed at": letter.failed_at and f"{letter.failed_at:%Y-%m-%d %H:%M:%S %Z}",
+        "attempts": letter.attempts,
+        "error": ": ".join(filter(None, (letter.error_type, letter.error_message))),
+        "no replay": letter.not_replayable,
+    }
+    lines = [f"{name:10} {value}" for name, value in facts.items() if value]
+    if letter.failures:
+        lines += [
+            "failures",
+            *(f"  {f.handler}: {f.error_type}: {f.message}" for f in letter.failures),
+        ]
+    lines += ["headers", *(f"  {name}: {value}" for name, value in letter.headers.items())]
+    lines += ["body", *(f"  {text}" for text in as_text(letter.body).split("\n")), ""]
+    return "\n".join(map(printable, lines))
+
+
+def _age(moment: datetime | None) -> str:
+    if moment is None:
+        return "-"
+    seconds = max(int((datetime.now(UTC) - moment).total_seconds()), 0)
+    units = ((86400, "d"), (3600, "h"), (60, "m"))
+    return next(
+        (f"{seconds // size}{unit}" for size, unit in units if seconds >= size), f"{seconds}s"
+    )

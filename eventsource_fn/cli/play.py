@@ -1,0 +1,49 @@
+"""`eventsource-fn run-local --template`."""
+
+from __future__ import annotations
+
+import os
+
+import click
+
+from ..core.text import line
+from ..sam.player import Player, SqsSetup
+from ..sam.template import load_template
+from .events_file import EventsFile
+from .loading import load_app
+from .report import Report
+from .run_local import keyed
+from .terminal import configure_logging
+
+
+def play(
+    reference: str,
+    template: str,
+    function: str | None,
+    parameters: tuple[str, ...],
+    file: EventsFile,
+    report: Report,
+    as_json: bool,
+) -> None:
+    setup = SqsSetup.of(load_template(template, parameters), function)
+    # Before the import, as on Lambda; and none of this shell's own may stand in for a missing one.
+    for name in [name for name in os.environ if name.startswith("EVENTSOURCE_FN_")]:
+        del os.environ[name]
+    os.environ.update(setup.variables)
+    app = load_app(reference)
+    configure_logging(show_failures=as_json)
+    player = Player(app, setup, report.attempt)
+    report.expected, report.dlq, report.explain = file.count, setup.dlq, player.explain
+    report.counts["lost"] = 0
+    report.say(
+        f"{app.name} on emulated Lambda and SQS: no account, visibility waits fast-forwarded"
+    )
+    report.say(line(setup.describe(), 500))
+    player.run(keyed(app, file, setup.is_fifo))
+    report.summary()
+    if lost := report.counts["lost"]:
+        report.terminal.note(
+            f"error: this template lost {lost} event{'s' * (lost != 1)}: "
+            f"run eventsource-fn check {line(reference)} --template {line(template)}"
+        )
+        raise click.exceptions.Exit(1)

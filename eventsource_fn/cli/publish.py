@@ -1,0 +1,63 @@
+"""`eventsource-fn publish`."""
+
+from __future__ import annotations
+
+import asyncio
+from itertools import islice
+
+import click
+
+from .. import brokers
+from ..brokers.port import Settings
+from ..core.encoding import wrap
+from ..core.errors import BrokerError, ConfigurationError
+from . import options
+from .events_file import EventsFile, read_events
+from .terminal import Terminal, configure_logging
+
+_BATCH = 500
+
+
+@click.command()
+@click.argument("file")
+@options.broker_url
+@options.prefix
+@click.option("--source", metavar="NAME", help="An existing stream, queue or topic to send to.")
+@click.option(
+    "--key",
+    default="aggregate_id",
+    show_default=True,
+    metavar="FIELD",
+    help="The field that orders events: Kafka's key, or the FIFO group.",
+)
+def publish(file: str, broker: str, prefix: str | None, source: str | None, key: str) -> None:
+    """Send the events of FILE, or of standard input for -."""
+    if broker in brokers.EMULATIONS:
+        raise ConfigurationError(
+            f"an emulated {broker} lives inside one run: give a URL, or use run-local --events"
+        )
+    settings = brokers.settings_for(broker, prefix, sources=(source,) if source else ())
+    brokers.check_sender(settings)
+    configure_logging()
+    with read_events(file) as events:
+        asyncio.run(_send(settings, events, key))
+
+
+async def _send(settings: Settings, events: EventsFile, key: str) -> None:
+    terminal, sender = Terminal(), brokers.make_sender(settings)
+    messages = (wrap(body, key) for body in events)
+    sent = 0
+    try:
+        await sender.connect()
+        while batch := list(islice(messages, _BATCH)):
+            await sender.send(batch)
+            sent += len(batch)
+            if terminal.is_progress_due:
+                terminal.progress(f"{sent:,} of {events.count:,} published")
+    except BrokerError as error:
+        done = f" (the first {sent:,} of {events.count:,} events were published)" if sent else ""
+        raise BrokerError(f"{error}{done}") from None
+    finally:
+        terminal.clear_progress()
+        await sender.close()
+    terminal.write(f"published {sent:,} event{'s' * (sent != 1)} to {sender.destination}")

@@ -1,0 +1,179 @@
+"""Show what a run does: a line per attempt and a summary, for people or as JSON Lines."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from ..core.errors import NO_HANDLER
+from ..core.messages import Cause, Outcome, Verdict, details
+from ..core.text import describe, line
+from .terminal import Terminal
+from .tracebacks import place_of, user_traceback
+
+_COLOURS = {"acked": "green", "retry": "yellow", "skipped": "blue", "logged": "magenta"}
+_INDENT = " " * 15
+_LISTED = 20  # dead letters in the closing table
+_MOST_KINDS = 1_000  # of errors and skipped types, so that a long run's memory stays flat
+
+
+class Report:
+    def __init__(self, terminal: Terminal, *, as_json: bool, quiet: bool) -> None:
+        self.terminal = terminal
+        self.counts: Counter[str] = Counter(dict.fromkeys(_SUMMARY_KEYS, 0))
+        self.explain: Callable[[Verdict], str] = lambda _: ""
+        self.dlq: str | None = None
+        self.expected: int | None = None
+        self._as_json = as_json
+        self._quiet = quiet
+        self._shown_errors: set[object] = set()
+        self._skipped: Counter[str] = Counter()
+        self._letters: list[Cause] = []
+        self._causes: Counter[tuple[str, str]] = Counter()
+        self._emitted = 0
+
+    def say(self, text: str) -> None:
+        (self.terminal.note if self._as_json else self.terminal.write)(text)
+
+    def next_due(self, job: str, instant: datetime) -> None:
+        if not self._quiet:
+            self.say(f"job {line(job)} is next due at {instant:%Y-%m-%d %H:%M %Z}")
+
+    def attempt(self, verdict: Verdict, outcome: str | None = None) -> None:
+        outcome = outcome or verdict.outcome
+        if outcome is Outcome.HELD:
+            return
+        self.counts[outcome] += 1
+        self._emitted += len(verdict.emitted)
+        if outcome is not Outcome.ACKED:
+            self._remember(verdict, outcome)
+        if not self._quiet or outcome not in (Outcome.ACKED, Outcome.SKIPPED):
+            if self._as_json:
+                self.terminal.write(json.dumps(_record(verdict, outcome)))
+            else:
+                self._show(verdict, outcome)
+        if self.expected is not None and self.terminal.is_progress_due:
+            self._show_progress(self.expected)
+
+    def summary(self) -> None:
+        if self._as_json:
+            return self.terminal.write(json.dumps({"summary": self.counts}))
+        terminal = self.terminal
+        terminal.write()
+        terminal.table([_words(key) for key in self.counts], [list(self.counts.values())])
+        if self._skipped:
+            terminal.write()
+            terminal.table(["skipped type", "events"], self._skipped.most_common(_LISTED))
+        if self._letters:
+            terminal.write(
+                "\n" + terminal.style(f"Dead letters in {line(self.dlq or '')}", bold=True)
+            )
+            terminal.table(
+                ["event", "type", "attempts", "error", "cause"], map(_row, self._letters)
+            )
+        if more := self.counts["dead_lettered"] - len(self._letters):
+            terminal.write(f"... and {more:,} more. All of them, by cause:\n")
+            rows = [(count, *cause) for cause, count in self._causes.most_common(_LISTED)]
+            terminal.table(["dead letters", "error", "handlers"], rows)
+
+    def _remember(self, verdict: Verdict, outcome: str) -> None:
+        if outcome is Outcome.SKIPPED:
+            _count(self._skipped, line(verdict.event_type, 80), "(others)")
+        elif cause := verdict.cause:
+            handlers = ", ".join(dict.fromkeys(each.handler for each in cause.failures))
+            _count(self._causes, (cause.error_type, handlers), ("(others)", ""))
+            if len(self._letters) < _LISTED:
+                self._letters.append(cause)
+
+    def _show(self, verdict: Verdict, outcome: str) -> None:
+        style = self.terminal.style
+        parts = [
+            style(f"{_words(outcome):13}", fg=_COLOURS.get(outcome, "red"), bold=True),
+            f"{line(verdict.event_type or '(no type)', 80)} {line(verdict.event_id, 80)}",
+            f"attempt {verdict.attempt}",
+            self._results(verdict),
+        ]
+        if verdict.emitted:
+            parts.append("emits " + ", ".join(line(it.event_type, 80) for it in verdict.emitted))
+        explanation = line(self.explain(verdict), 300)
+        if explanation and not verdict.failures:
+            parts.append(style(f"[{explanation}]", dim=True))
+        lines = ["  ".join(parts)]
+        for name, error in verdict.failures:
+            lines += (_INDENT + text for text in self._failure(name, error))
+        if explanation and verdict.failures:
+            lines.append(_INDENT + style(f"[{explanation}]", dim=True))
+        self.terminal.write("\n".join(lines))
+
+    def _failure(self, name: str, error: Exception) -> list[str]:
+        if name == NO_HANDLER:
+            return [describe(error, 600)]
+        lines = [f"{line(name)}: {describe(error)}"]
+        kind = name, type(error), place_of(error)
+        if kind not in self._shown_errors and len(self._shown_errors) < _MOST_KINDS:
+            self._shown_errors.add(kind)
+            lines += (
+                self.terminal.style(it, dim=True) for it in user_traceback(error).splitlines()
+            )
+        return lines
+
+    def _results(self, verdict: Verdict) -> str:
+        style, failed = self.terminal.style, dict(verdict.failures)
+        if NO_HANDLER in failed or not verdict.handlers:
+            return "not handled" if failed else "no handler"
+        results = []
+        for name in verdict.handlers:
+            result = (
+                "FAILED" if name in failed else "done before" if name in verdict.deduped else "ok"
+            )
+            results.append(f"{line(name)} {style(result, fg='red' if name in failed else 'green')}")
+        return ", ".join(results)
+
+    def _show_progress(self, expected: int) -> None:
+        settled = self.counts.total() - self.counts["retry"]
+        of = f" of {expected + self._emitted:,}" if expected else ""
+        others = [f"{n:,} {_words(key)}" for key, n in self.counts.items() if n and key != "acked"]
+        self.terminal.progress(", ".join([f"{settled:,}{of} settled", *others]))
+
+
+_SUMMARY_KEYS = ("acked", "retry", "dead_lettered", "skipped", "logged")
+
+
+def _words(outcome: str) -> str:
+    return outcome.replace("_", "-")
+
+
+def _count(counter: Counter[Any], key: object, overflow: object) -> None:
+    counter[key if key in counter or len(counter) < _MOST_KINDS else overflow] += 1
+
+
+def _row(cause: Cause) -> list[object]:
+    if len(cause.failures) > 1:
+        why = [line(f"{it.handler}: {it.error_type}: {it.message}") for it in cause.failures]
+    else:
+        handlers = [f"{it.handler}: " for it in cause.failures if it.handler != NO_HANDLER]
+        why = [line("".join(handlers) + cause.message)]
+    event_id, event_type = line(cause.event_id, 80), line(cause.event_type or "(no type)", 80)
+    return [event_id, event_type, cause.attempts, cause.error_type, why]
+
+
+def _record(verdict: Verdict, outcome: str) -> dict[str, Any]:
+    record: dict[str, Any] = {
+        "outcome": outcome,
+        "event_id": verdict.event_id,
+        "event_type": verdict.event_type or None,
+        "attempt": verdict.attempt,
+    }
+    if verdict.cause:
+        record["error_type"] = verdict.cause.error_type
+    record["failures"] = msgspec.to_builtins(details(verdict.failures))
+    if verdict.emitted:
+        record["emitted"] = [
+            {"event_id": each.event_id, "event_type": each.event_type} for each in verdict.emitted
+        ]
+    return record

@@ -1,0 +1,197 @@
+"""`eventsource-fn run-local`."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from datetime import datetime
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from ..brokers import EMULATIONS
+from ..brokers.address import Address
+from ..core.app import App
+from ..core.encoding import wrap
+from ..core.errors import ConfigurationError
+from ..core.messages import Delivery, Message, Verdict
+from ..core.text import line
+from ..runner import Observer, Options, Runner
+from . import options
+from .events_file import read_events
+from .loading import load_app
+from .report import Report
+from .terminal import Terminal, configure_logging, reserved_stdout
+
+_TEMPLATE_FLAGS = {"reference", "events", "template", "function", "parameters", "quiet", "as_json"}
+
+
+@click.command("run-local")
+@click.argument("reference", metavar="APP")
+@click.option(
+    "--broker",
+    default="redis",
+    envvar=options.BROKER,
+    show_default=True,
+    show_envvar=True,
+    metavar="NAME|URL",
+    help=f"{', '.join(EMULATIONS)} to emulate that in process, or a real broker's URL.",
+)
+@click.option("--events", metavar="FILE", help="Publish this file's events first; - is stdin.")
+@click.option("--drain", is_flag=True, help="End when nothing is left, waiting retries included.")
+@click.option(
+    "--source", "sources", multiple=True, metavar="NAME", help="An existing stream, queue or topic."
+)
+@options.dlq
+@options.prefix
+@click.option("--group", metavar="NAME", help="The consumer group.  [default: the app's name]")
+@options.emit_to
+@click.option("--max-retries", type=click.IntRange(0), metavar="N", help="Overrides the app's.")
+@click.option(
+    "--retry-delay", type=click.FloatRange(0), metavar="SECONDS", help="Overrides the app's."
+)
+@click.option("--concurrency", type=click.IntRange(1), metavar="N", help="Overrides the app's.")
+@click.option(
+    "--pending-idle-ms",
+    type=click.IntRange(100),
+    default=60_000,
+    show_default=True,
+    metavar="MS",
+    help="How long a dead worker keeps its messages, on Redis and SQS.",
+)
+@click.option(
+    "--grace",
+    type=click.FloatRange(0),
+    default=25.0,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long running handlers get after SIGTERM or Ctrl-C.",
+)
+@click.option(
+    "--template", metavar="FILE", help="Play Lambda with this SAM template's SQS mapping."
+)
+@options.function
+@options.parameters
+@click.option("--quiet", is_flag=True, help="Show only failures and the summary.")
+@options.as_json
+def run_local(
+    reference: str,
+    events: str | None,
+    template: str | None,
+    function: str | None,
+    parameters: tuple[str, ...],
+    quiet: bool,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Consume events and fire schedules."""
+    with reserved_stdout(as_json) as out, ExitStack() as stack:
+        report = Report(Terminal(out), as_json=as_json, quiet=quiet)
+        if template:
+            from .play import play  # Needs the YAML reader, which nothing else here does.
+
+            _refuse_flags_beside_template(events)
+            file = stack.enter_context(read_events(events or "-"))
+            return play(reference, template, function, parameters, file, report, as_json)
+        app = load_app(reference)
+        configure_logging(show_failures=as_json)
+        is_emulated = flags["broker"] in EMULATIONS
+        flags["drain"] |= is_emulated and events is not None
+        runner = Runner(app, Options(**flags), _Observer(report))
+        bodies: Iterable[bytes] = ()
+        if events is not None:
+            bodies = file = stack.enter_context(read_events(events))
+            report.expected = file.count if is_emulated else 0
+        elif flags["drain"]:
+            report.expected = 0
+        asyncio.run(_run(runner, keyed(app, bodies, runner.consumer.source.ordered), report))
+        report.summary()
+
+
+def keyed(app: App, bodies: Iterable[bytes], is_ordered: bool) -> Iterator[Message]:
+    """On an ordered source, with the key that `Publisher` would have given each event."""
+    for message in map(wrap, bodies):
+        event = (
+            is_ordered and app.decoder.decode(Delivery(message.body, "", message.headers))[0].event
+        )
+        try:
+            key = event.ordering_key if event else None
+        except Exception:
+            key = None  # The engine will report it.
+        yield message if key is None else Message(message.body, message.headers, str(key))
+
+
+def _refuse_flags_beside_template(events: str | None) -> None:
+    context = click.get_current_context()
+    for option in context.command.params:
+        is_given = context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE
+        if is_given and option.name not in _TEMPLATE_FLAGS and option.name != "drain":
+            raise ConfigurationError(
+                f"{option.opts[0]} does not go with --template, which sets that"
+            )
+    if events is None:
+        raise ConfigurationError("--template needs --events FILE, to fill its queue")
+
+
+async def _run(runner: Runner, messages: Iterator[Message], report: Report) -> None:
+    loop = asyncio.get_running_loop()
+    signals = 0
+
+    def stop() -> None:
+        report.terminal.note(
+            f"stopping: running handlers have {runner.options.grace:g} s; again to stop at once"
+        )
+        runner.stop()
+
+    def on_signal(*_: object) -> None:
+        nonlocal signals
+        signals += 1
+        if signals > 1:
+            sys.stderr.flush()
+            os._exit(1)  # Nothing unfinished has been acknowledged, so it all comes back.
+        loop.call_soon_threadsafe(stop)
+
+    previous = {each: signal.signal(each, on_signal) for each in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        await runner.run(messages)
+    finally:
+        for each, handler in previous.items():
+            signal.signal(each, handler)
+
+
+class _Observer(Observer):
+    def __init__(self, report: Report) -> None:
+        self._report = report
+
+    def started(self, runner: Runner) -> None:
+        report, consumer, flags = self._report, runner.consumer, runner.options
+        report.dlq = consumer.dlq
+        # A tick is the only delivery here that did not come from the broker.
+        report.explain = lambda it: _explain_tick(it) if it.delivery.event else consumer.explain(it)
+        if flags.broker == "memory":
+            broker = "emulated memory: in process, failures are only logged"
+        elif runner.is_emulated:
+            broker = f"emulated {flags.broker}: no server, retry waits fast-forwarded"
+        else:
+            broker = f"real {consumer.system.removeprefix('aws_')} at {Address(flags.broker)}"
+        report.say(f"{report.terminal.style(runner.app.name, bold=True)} on {broker}")
+        if consumer.dlq:
+            group = f" as group {consumer.source.group}" if consumer.source.group else ""
+            report.say(line(f"consuming {consumer.source.name}{group}; DLQ {consumer.dlq}", 500))
+        if runner.is_emulated and not flags.drain:
+            report.say("nothing can publish to an emulation: pass --events FILE, or Ctrl-C to stop")
+
+    def attempt(self, verdict: Verdict) -> None:
+        self._report.attempt(verdict)
+
+    def next_due(self, job: str, instant: datetime) -> None:
+        self._report.next_due(job, instant)
+
+
+def _explain_tick(verdict: Verdict) -> str:
+    return f"again in {verdict.delay:g} s" if verdict.is_in_place else ""

@@ -1,0 +1,112 @@
+"""Lines, tables, progress and log records on the user's terminal, or plain when piped."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, TextIO
+
+import click
+
+from ..core.text import printable
+from .tracebacks import user_traceback
+
+_CLIENT_LOGGERS = ("aiokafka", "aiormq", "aio_pika", "pamqp", "botocore", "urllib3")
+_PIPED_PROGRESS_SECONDS = 10.0
+
+
+class Terminal:
+    def __init__(self, out: TextIO | None = None) -> None:
+        self._out = out or sys.stdout
+        self._has_colour = self._out.isatty() and not os.environ.get("NO_COLOR")
+        self._is_live = sys.stderr.isatty()
+        self._has_progress = False
+        self._next_progress = time.monotonic() + (1 if self._is_live else _PIPED_PROGRESS_SECONDS)
+
+    @property
+    def is_progress_due(self) -> bool:
+        return time.monotonic() > self._next_progress
+
+    def style(self, text: str, **style: Any) -> str:
+        return click.style(text, **style) if self._has_colour else text
+
+    def write(self, text: str = "") -> None:
+        self.clear_progress()
+        self._out.write(f"{text}\n")
+
+    def note(self, text: str) -> None:
+        self.clear_progress()
+        sys.stderr.write(f"{text}\n")
+
+    def progress(self, text: str) -> None:
+        """Redrawn in place on a terminal; else a line on standard error, now and then."""
+        if self._is_live:
+            sys.stderr.write(f"\x1b[2K{text[: shutil.get_terminal_size().columns - 1]}\r")
+            sys.stderr.flush()
+            self._has_progress = True
+        else:
+            self.note(text)
+        self._next_progress = time.monotonic() + (0.1 if self._is_live else _PIPED_PROGRESS_SECONDS)
+
+    def clear_progress(self) -> None:
+        if self._has_progress:
+            sys.stderr.write("\x1b[2K")
+            sys.stderr.flush()
+            self._has_progress = False
+
+    def table(self, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        from rich import box
+        from rich.console import Console
+        from rich.table import Table
+        from rich.text import Text
+
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for column in columns:
+            table.add_column(Text(column), overflow="fold")
+        for row in rows:
+            table.add_row(*(Text("\n".join(map(printable, _lines(cell)))) for cell in row))
+        console = Console(file=self._out, width=None if self._out.isatty() else 250)
+        with console.capture() as captured:
+            console.print(table)
+        self.write("\n".join(text.rstrip() for text in captured.get().splitlines()))
+
+
+def _lines(cell: object) -> list[str]:
+    return cell if isinstance(cell, list) else [str(cell)]
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        origin = "" if record.name.startswith("eventsource_fn") else f" {record.name}"
+        text = f"{record.levelname.lower()}{origin}: {printable(record.getMessage())}"
+        error = record.exc_info[1] if record.exc_info else None
+        return f"{text}\n{user_traceback(error)}".rstrip() if error else text
+
+
+def configure_logging(*, show_failures: bool = False) -> None:
+    """Call after importing the app: if it has set up logging itself, that stands."""
+    # An outage is one line of ours, rather than one of theirs for every try.
+    for name in _CLIENT_LOGGERS:
+        if not (logger := logging.getLogger(name)).level:
+            logger.setLevel(logging.CRITICAL)
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    if not show_failures:
+        handler.addFilter(lambda record: record.name != "eventsource_fn.handlers")
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+
+
+@contextmanager
+def reserved_stdout(is_json: bool) -> Iterator[TextIO]:
+    """With --json, whatever the app or its child processes print goes to standard error."""
+    if not is_json:
+        yield sys.stdout
+        return
+    with open(os.dup(1), "w", buffering=1) as out, redirect_stdout(sys.stderr):
+        os.dup2(2, 1)
+        yield out

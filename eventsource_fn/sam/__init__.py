@@ -1,0 +1,1 @@
+"""Read SAM templates: check them, and play their SQS mapping."""

@@ -1,0 +1,70 @@
+"""The settings of an SQS trigger and its queue."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from ..runtimes.aws import PARTIAL_BATCH, partial_sources
+from .findings import UnresolvedError, known, number
+from .functions import Trigger
+from .template import Link, Template, Unknown, dig, text_of
+
+_FOUR_DAYS = 345_600
+
+
+class Queue:
+    """Raises `UnresolvedError` for whatever the template does not tell."""
+
+    def __init__(self, template: Template, reference: Any, role: str = "its queue") -> None:
+        queues = template.names_of("AWS::SQS::Queue")
+        wanted = text_of(known(reference, role)).rpartition(":")[2]
+        names = [n for n in queues if wanted in (n, template.properties(n).get("QueueName"))]
+        if not names:
+            raise UnresolvedError(f"{role}, {text_of(reference)}, is not defined in this template")
+        self.name = names[0]
+        self._template = template
+        self._properties = template.properties(self.name)
+
+    @property
+    def is_fifo(self) -> bool:
+        return text_of(known(self._properties.get("FifoQueue"), "FifoQueue")) == "true"
+
+    @property
+    def visibility(self) -> int:
+        return number(self._properties.get("VisibilityTimeout"), "VisibilityTimeout", 30)
+
+    @property
+    def retention(self) -> int:
+        period = self._properties.get("MessageRetentionPeriod")
+        return number(period, "MessageRetentionPeriod", _FOUR_DAYS)
+
+    @property
+    def redrive_target(self) -> Link | Unknown | str | None:
+        target: Link | Unknown | str | None = dig(self._redrive, "deadLetterTargetArn")
+        return target
+
+    @property
+    def max_receives(self) -> int:
+        return number(dig(self._redrive, "maxReceiveCount"), "maxReceiveCount", 10)
+
+    @property
+    def _redrive(self) -> Any:
+        policy = known(self._properties.get("RedrivePolicy"), "RedrivePolicy")
+        with suppress(ValueError):
+            return json.loads(policy) if isinstance(policy, str) else policy
+
+
+def declared_partial(trigger: Trigger) -> frozenset[str]:
+    return partial_sources(
+        text_of(known(trigger.function.variable(PARTIAL_BATCH), PARTIAL_BATCH) or "")
+    )
+
+
+def reports_failures(trigger: Trigger) -> bool:
+    what = "FunctionResponseTypes"
+    types = known(dig(trigger.properties, what), what)
+    return isinstance(types, list) and "ReportBatchItemFailures" in [
+        known(it, what) for it in types
+    ]
