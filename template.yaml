@@ -23,8 +23,8 @@ Parameters:
     Default: events.orders
   MqLoginArn:
     Type: String
-    Default: ""
-    Description: The Secrets Manager entry with the broker's user name and password.
+    Default: none
+    Description: With MqBrokerArn, the Secrets Manager entry with its user name and password.
   AlarmEmail:
     Type: String
     Default: ""

@@ -1,0 +1,135 @@
+"""One way to publish, run workers and read dead letters, on an emulation or a real broker."""
+
+import asyncio
+import json
+import uuid
+from contextlib import asynccontextmanager
+
+import boto3
+
+from eventsource_fn import App, DeadLetters, brokers
+from eventsource_fn.runner import Observer, Options, Runner
+from eventsource_fn.testing.bodies import message_of
+
+from . import until
+from .orders import make_app
+
+
+def unique():
+    return f"t{uuid.uuid4().hex[:10]}"
+
+
+class Log(Observer):
+    def __init__(self):
+        self.verdicts = []
+        self.is_started = False
+
+    def started(self, runner):
+        self.is_started = True
+
+    def attempt(self, verdict):
+        if verdict.outcome != "held":
+            self.verdicts.append(verdict)
+
+    def outcomes(self, event_id=None):
+        return [v.outcome.value for v in self.verdicts if event_id in (None, v.event_id)]
+
+
+class Bus:
+    def __init__(self, kind, url):
+        self.kind, self.url, self.prefix = kind, url, unique()
+        self.is_ordered = kind in ("kafka", "fifo")
+        self.is_shared = kind not in ("sqs", "fifo")
+
+    def runner(self, app, log, **options):
+        return Runner(app, Options(broker=self.url, prefix=self.prefix, **options), log)
+
+    async def run(self, app, *bodies, **options):
+        """Publish, and work until nothing is left."""
+        log = Log()
+        await self.runner(app, log, drain=True, **options).run([message_of(it) for it in bodies])
+        return log
+
+    @asynccontextmanager
+    async def worker(self, app, *bodies, **options):
+        """A worker that is stopped gracefully when the block ends."""
+        log = Log()
+        runner = self.runner(app, log, **options)
+        task = asyncio.create_task(runner.run([message_of(each) for each in bodies]))
+        try:
+            await until(lambda: log.is_started or task.done())
+            if task.done():
+                await task
+            yield log
+        finally:
+            runner.stop()
+            await task
+
+    async def join(self, group="orders"):
+        """RabbitMQ keeps events only for groups that have been there."""
+        if self.kind == "rabbitmq":
+            async with self.worker(make_app(group)):
+                pass
+
+    async def publish(self, *bodies):
+        sender = brokers.make_sender(brokers.settings_for(self.url, self.prefix))
+        try:
+            await sender.send([message_of(each) for each in bodies])
+        finally:
+            await sender.close()
+
+    def dlq(self, group="orders"):
+        return DeadLetters(self.url, group=group, prefix=self.prefix)
+
+    async def dead_letters(self, group="orders"):
+        async with self.dlq(group) as dlq:
+            return sorted([each async for each in dlq.list()], key=lambda it: it.event_id)
+
+    @property
+    def flags(self):
+        return ["--broker", self.url, "--prefix", self.prefix]
+
+
+class EmulatedBus(Bus):
+    """Keeps one emulation over several workers, as a server outlives them."""
+
+    def __init__(self, kind, mutate=lambda emulation: None):
+        super().__init__(kind, "sqs" if kind == "fifo" else kind)
+        self._sources = ("orders.fifo",) if kind == "fifo" else ()
+        options = Options(broker=self.url, prefix=self.prefix, sources=self._sources)
+        self.emulation = Runner(App("orders"), options).consumer
+        mutate(self.emulation)
+
+    def runner(self, app, log, **options):
+        options = Options(broker=self.url, prefix=self.prefix, sources=self._sources, **options)
+        return Runner(app, options, log, consumer=self.emulation)
+
+    async def dead_letters(self, group="orders"):
+        return sorted(self.emulation.dead_letters, key=lambda it: it.event_id)
+
+
+class SqsBus(Bus):
+    def __init__(self, kind, visibility=30, max_receives=10, **dlq_attributes):
+        self.sqs = boto3.client("sqs")
+        suffix, extra = (".fifo", {"FifoQueue": "true"}) if kind == "fifo" else ("", {})
+        self.name, self.dlq_name = unique() + suffix, unique() + suffix
+        self.dlq_url = self._create(self.dlq_name, extra | dlq_attributes)
+        arn = self.sqs.get_queue_attributes(QueueUrl=self.dlq_url, AttributeNames=["QueueArn"])
+        redrive = {
+            "deadLetterTargetArn": arn["Attributes"]["QueueArn"],
+            "maxReceiveCount": max_receives,
+        }
+        extra |= {"VisibilityTimeout": str(visibility), "RedrivePolicy": json.dumps(redrive)}
+        self.queue_url = self._create(self.name, extra)
+        super().__init__(kind, f"sqs://{self.name}")
+
+    def _create(self, name, attributes):
+        return self.sqs.create_queue(QueueName=name, Attributes=attributes)["QueueUrl"]
+
+    def receive(self, url=None):
+        return self.sqs.receive_message(
+            QueueUrl=url or self.queue_url,
+            MaxNumberOfMessages=10,
+            MessageAttributeNames=["All"],
+            MessageSystemAttributeNames=["All"],
+        ).get("Messages", [])

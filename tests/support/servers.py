@@ -1,0 +1,153 @@
+"""Throwaway servers on loopback."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+from . import missing
+
+HOST = "127.0.0.1"
+
+
+def free_port():
+    with socket.create_server((HOST, 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def replies(port, greeting=b"", expected=b""):
+    with suppress(OSError), socket.create_connection((HOST, port), timeout=2) as connection:
+        connection.sendall(greeting)
+        return not greeting or connection.recv(100).startswith(expected)
+    return False
+
+
+class Server:
+    """A process group of our own, which can be stopped and started again on the same data."""
+
+    def __init__(self, command, folder, is_ready, env=None):
+        self.command, self.folder, self.is_ready, self.env = command, folder, is_ready, env
+        self.log = folder / f"{os.path.basename(command[0])}.log"
+
+    def start(self):
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                self.command,
+                cwd=self.folder,
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        deadline = time.monotonic() + 120
+        while not self.is_ready():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.stop()
+                raise RuntimeError(
+                    f"{self.command[0]} did not start:\n{self.log.read_text()[-3000:]}"
+                )
+            time.sleep(0.05)
+        return self
+
+    def stop(self, how=signal.SIGKILL):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, how)
+        self.process.wait()
+
+    def restart(self):
+        self.stop(signal.SIGTERM)
+        self.stop()
+        self.start()
+
+    __enter__ = start
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+def program(name, path=None):
+    return shutil.which(name, path=path) or shutil.which(name) or missing(name)
+
+
+class Redis(Server):
+    def __init__(self, folder, *options):
+        self.port = free_port()
+        self.url = f"redis://{HOST}:{self.port}"
+        command = [program("redis-server"), "--bind", HOST, "--port", str(self.port), "--save", ""]
+
+        def is_ready():
+            return replies(self.port, b"PING\r\n", (b"+PONG", b"-NOAUTH"))
+
+        super().__init__([*command, *options], folder, is_ready)
+
+
+class RabbitMQ(Server):
+    def __init__(self, folder, certificates):
+        # The one on Debian's PATH is a wrapper that runs the system's node.
+        script = program("rabbitmq-server", "/usr/lib/rabbitmq/bin")
+        self.port, self.tls_port, mapper_port = free_port(), free_port(), free_port()
+        self.url = f"amqp://guest:guest@{HOST}:{self.port}/"
+        (folder / "rabbit.conf").write_text(
+            f"listeners.tcp.default = {HOST}:{self.port}\n"
+            f"listeners.ssl.default = {HOST}:{self.tls_port}\n"
+            f"ssl_options.certfile = {certificates.server}\n"
+            f"ssl_options.keyfile = {certificates.server}\n"
+            "ssl_options.verify = verify_none\n"
+        )
+        # How soon a delay queue offers a refused message again; three minutes by default.
+        (folder / "advanced.config").write_text(
+            "[{rabbit, [{dead_letter_worker_publisher_confirm_timeout, 500}]}]."
+        )
+        (folder / "plugins").write_text("[].")
+        settings = {
+            "NODENAME": f"test{self.port}@localhost",
+            "DIST_PORT": free_port(),
+            "CONF_ENV_FILE": os.devnull,
+            "CONFIG_FILE": folder / "rabbit.conf",
+            "CONFIG_FILES": folder / "none",
+            "ADVANCED_CONFIG_FILE": folder / "advanced.config",
+            "ENABLED_PLUGINS_FILE": folder / "plugins",
+            "MNESIA_BASE": folder / "data",
+            "LOG_BASE": folder,
+            "LOGS": "-",
+            "SCHEDULER_BIND_TYPE": "u",
+        }
+        env = {f"RABBITMQ_{name}": str(value) for name, value in settings.items()} | {
+            "PATH": os.environ["PATH"],
+            "HOME": str(folder),
+            "LANG": "C.UTF-8",
+            "ERL_EPMD_PORT": str(mapper_port),
+            "ERL_AFLAGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
+        }
+        mapper = [program("epmd"), "-address", HOST, "-port", str(mapper_port)]
+        self.mapper = Server(mapper, folder, lambda: replies(mapper_port), env)
+
+        def is_ready():
+            return replies(self.port, b"AMQP\0\0\x09\x01", b"\x01") and replies(self.tls_port)
+
+        super().__init__([script], folder, is_ready, env)
+
+    def __enter__(self):
+        self.mapper.start()
+        try:
+            return self.start()
+        except BaseException:
+            self.mapper.stop()
+            raise
+
+    def __exit__(self, *_):
+        self.stop()
+        self.mapper.stop()
+
+
+class Moto(Server):
+    def __init__(self, folder):
+        port = free_port()
+        self.url = f"http://{HOST}:{port}"
+        command = [sys.executable, "-m", "moto.server", "-H", HOST, "-p", str(port)]
+        super().__init__(command, folder, lambda: replies(port))
