@@ -23,7 +23,7 @@ Parameters:
     Default: events.orders
   MqLoginArn:
     Type: String
-    Default: none
+    Default: arn:aws:secretsmanager:us-east-1:000000000000:secret:none
     Description: With MqBrokerArn, the Secrets Manager entry with its user name and password.
   AlarmEmail:
     Type: String

@@ -1,8 +1,6 @@
 import os
-import types
 
 import pytest
-import trustme
 from hypothesis import HealthCheck, settings
 
 from tests.support import servers
@@ -44,11 +42,7 @@ def muted(caplog):
 
 @pytest.fixture(scope="session")
 def certificates(tmp_path_factory):
-    folder, authority = tmp_path_factory.mktemp("tls"), trustme.CA()
-    files = types.SimpleNamespace(ca=folder / "ca.pem", server=folder / "server.pem")
-    authority.cert_pem.write_to_path(files.ca)
-    authority.issue_cert(servers.HOST).private_key_and_cert_chain_pem.write_to_path(files.server)
-    return files
+    return servers.make_certificates(tmp_path_factory.mktemp("tls"))
 
 
 @pytest.fixture(scope="session")

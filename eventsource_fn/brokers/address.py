@@ -47,7 +47,10 @@ class Address:
         """The URL for a client library: properly quoted, and without the options that are ours."""
         _, _, port = self.host.rpartition("]")[2].partition(":")
         if not self.host or (port and not (port.isdecimal() and int(port) < 65536)):
-            raise ConfigurationError(f"{self} needs a host, and a number as its port")
+            # Not shown: what stands in the port's place is often a password.
+            raise ConfigurationError(
+                f"the {self.scheme} URL needs a host, and a number as its port"
+            )
         has_login = self.user or self.password
         login = f"{quote(self.user, '')}:{quote(self.password, '')}@" if has_login else ""
         theirs = {k: v for k, v in self.options.items() if k not in ("prefix", *TLS_OPTIONS)}

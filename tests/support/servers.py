@@ -7,7 +7,10 @@ import socket
 import subprocess
 import sys
 import time
+import types
 from contextlib import suppress
+
+import trustme
 
 from . import missing
 
@@ -24,6 +27,14 @@ def replies(port, greeting=b"", expected=b""):
         connection.sendall(greeting)
         return not greeting or connection.recv(100).startswith(expected)
     return False
+
+
+def make_certificates(folder):
+    authority = trustme.CA()
+    files = types.SimpleNamespace(ca=folder / "ca.pem", server=folder / "server.pem")
+    authority.cert_pem.write_to_path(files.ca)
+    authority.issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(files.server)
+    return files
 
 
 class Server:

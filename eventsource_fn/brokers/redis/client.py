@@ -18,6 +18,7 @@ _TLS_NAMES = {"cafile": "ssl_ca_certs", "certfile": "ssl_certfile", "keyfile": "
 
 def make_client(address: Address) -> Any:
     """Replies come as Redis sends them, whatever shape this version of redis-py prefers."""
+    url = address.client_url()
     options: dict[str, Any] = {}
     if address.tls("rediss"):
         options = {_TLS_NAMES[k]: v for k, v in address.options.items() if k in _TLS_NAMES}
@@ -26,7 +27,7 @@ def make_client(address: Address) -> Any:
         raise ConfigurationError(f"the path of {address} must be a database's number")
     try:
         pool = BlockingConnectionPool.from_url(
-            address.client_url(),
+            url,
             protocol=2,
             max_connections=64,
             socket_connect_timeout=CONNECT_TIMEOUT,

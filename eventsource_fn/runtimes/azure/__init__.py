@@ -25,6 +25,7 @@ else:
 __all__ = ["event_hub", "service_bus_queue", "service_bus_topic", "storage_queue", "timers"]
 
 _CONSUMPTION_PLAN_TIMEOUT = 300.0
+_BYTES = func.DataType.BINARY  # Otherwise the host decodes bodies, and writes JSON ones anew.
 
 
 def service_bus_queue(
@@ -32,7 +33,7 @@ def service_bus_queue(
 ) -> None:
     """One message per invocation: the locks of a batch are not renewed."""
     trigger = functions.service_bus_queue_trigger(
-        "message", connection, queue, is_sessions_enabled=sessions
+        "message", connection, queue, data_type=_BYTES, is_sessions_enabled=sessions
     )
     _register(functions, f"service_bus_{queue}", trigger, _service_bus(app, queue, sessions))
 
@@ -47,7 +48,7 @@ def service_bus_topic(
     sessions: bool = False,
 ) -> None:
     trigger = functions.service_bus_topic_trigger(
-        "message", connection, topic, subscription, is_sessions_enabled=sessions
+        "message", connection, topic, subscription, data_type=_BYTES, is_sessions_enabled=sessions
     )
     name = f"service_bus_{topic}_{subscription}"
     _register(functions, name, trigger, _service_bus(app, topic, sessions))
@@ -63,7 +64,10 @@ def storage_queue(functions: func.FunctionApp, app: App, *, queue: str, connecti
         raise_unless_done(await host.invoke(source, [delivery]))
 
     _register(
-        functions, f"storage_{queue}", functions.queue_trigger("message", queue, connection), run
+        functions,
+        f"storage_{queue}",
+        functions.queue_trigger("message", queue, connection, data_type=_BYTES),
+        run,
     )
 
 
@@ -90,7 +94,12 @@ def event_hub(
         raise_unless_done(await host.invoke(source, deliveries))
 
     trigger = functions.event_hub_message_trigger(
-        "events", connection, hub, cardinality=func.Cardinality.MANY, consumer_group=consumer_group
+        "events",
+        connection,
+        hub,
+        data_type=_BYTES,
+        cardinality=func.Cardinality.MANY,
+        consumer_group=consumer_group,
     )
     _register(functions, f"event_hub_{hub}", trigger, run, retries=-1)
 

@@ -1,0 +1,178 @@
+"""SQS, SNS and EventBridge, on moto."""
+
+import asyncio
+import json
+
+import boto3
+import pytest
+
+from eventsource_fn import App, BrokerError, Context, Publisher
+from eventsource_fn.brokers.aws.client import Client
+from tests.support import until
+from tests.support.buses import Bus, SqsBus, unique
+from tests.support.orders import Order, Shipped, body, make_app, order
+
+pytestmark = pytest.mark.usefixtures("moto")
+
+
+def arn_of(bus):
+    return f"arn:aws:sqs:us-east-1:123456789012:{bus.name}"
+
+
+async def test_visibility_is_extended_while_a_handler_runs():
+    bus, app, runs = SqsBus("sqs", visibility=2), App("orders"), []
+
+    @app.handler
+    async def slow(event: Order):
+        runs.append(event.event_id)
+        await asyncio.sleep(4)
+
+    await bus.run(app, order("e"))
+    assert runs == ["e"]
+
+
+async def test_those_behind_a_fifo_poison_keep_their_attempts():
+    bus, app = SqsBus("fifo", max_receives=2), make_app()
+    await bus.run(app, order("poison", key="a", fails=9), order("next", key="a", fails=3))
+    assert app.handled == ["next"]
+    assert [(each.event_id, each.attempts) for each in await bus.dead_letters()] == [("poison", 4)]
+
+
+async def test_a_fifo_letter_with_ten_attributes_survives_two_replays():
+    bus, app, seen = SqsBus("fifo"), make_app(), []
+    own = {f"a{n}": {"DataType": "String", "StringValue": str(n)} for n in range(9)}
+    own["blob"] = {"DataType": "Binary", "BinaryValue": b"\xff"}
+    bus.sqs.send_message(
+        QueueUrl=bus.queue_url,
+        MessageBody=body("e", permanent=True).decode(),
+        MessageAttributes=own,
+        MessageGroupId="g",
+        MessageDeduplicationId="d",
+    )
+    for _ in range(2):
+        await bus.run(app)
+        (stored,) = bus.receive(bus.dlq_url)
+        bus.sqs.change_message_visibility(
+            QueueUrl=bus.dlq_url, ReceiptHandle=stored["ReceiptHandle"], VisibilityTimeout=0
+        )
+        assert len(stored["MessageAttributes"]) == 10
+        assert stored["MessageAttributes"]["dlq_error_type"]["StringValue"] == "PermanentError"
+        seen.append(stored["Attributes"])
+        async with bus.dlq() as dlq:
+            assert await dlq.replay(all=True) == 1
+    (replayed,) = bus.receive()
+    seen.append(replayed["Attributes"])
+    assert replayed["MessageAttributes"] == own
+    assert {each["MessageGroupId"] for each in seen} == {"g"}
+    assert len({"d", *(each["MessageDeduplicationId"] for each in seen)}) == 4
+
+
+async def test_a_queue_with_no_dlq_keeps_a_permanent_failure(caplog):
+    name = unique()
+    boto3.client("sqs").create_queue(QueueName=name)
+    bus = Bus("sqs", f"sqs://{name}")
+    async with bus.worker(make_app(), order("e", permanent=True)) as log:
+        await until(lambda: len(log.verdicts) == 2)
+    assert log.outcomes() == ["retry", "retry"]
+    assert "has no redrive policy" in caplog.text
+
+
+async def test_emitting_from_a_queue_needs_a_target():
+    bus, target, app = SqsBus("sqs"), SqsBus("sqs"), App("orders", max_retries=0)
+
+    @app.handler
+    async def ship(event: Order, ctx: Context):
+        ctx.emit(Shipped(order=event.event_id))
+
+    await bus.run(app, order("nowhere"))
+    await bus.run(app, order("somewhere"), emit_to=target.url)
+    assert "nowhere to go" in (await bus.dead_letters())[0].error_message
+    assert [json.loads(each["Body"])["order"] for each in target.receive()] == ["somewhere"]
+
+
+@pytest.mark.parametrize("raw", ["true", "false"])
+async def test_publishing_through_sns(raw):
+    bus, sns, name = SqsBus("sqs"), boto3.client("sns"), unique()
+    topic = sns.create_topic(Name=name)["TopicArn"]
+    options = {"RawMessageDelivery": raw}
+    sns.subscribe(TopicArn=topic, Protocol="sqs", Endpoint=arn_of(bus), Attributes=options)
+    async with Publisher(f"sns://{name}") as publisher:
+        await publisher.publish(*(order(f"e-{n}", key="\uffff") for n in range(12)))
+    app = make_app()
+    await bus.run(app)
+    assert len(app.handled) == 12
+
+
+async def test_publishing_through_eventbridge():
+    bus, events, name = SqsBus("sqs"), boto3.client("events"), unique()
+    with pytest.raises(BrokerError, match="cannot find"):
+        await Publisher(f"eventbridge://{name}").publish(order("dropped"))
+    events.create_event_bus(Name=name)
+    events.put_rule(Name="all", EventBusName=name, EventPattern='{"detail-type": ["Order"]}')
+    events.put_targets(Rule="all", EventBusName=name, Targets=[{"Id": "q", "Arn": arn_of(bus)}])
+    async with Publisher(f"eventbridge://{name}") as publisher:
+        await publisher.publish(order("e"))
+    app = make_app()
+    await bus.run(app)
+    assert app.handled == ["e"]
+
+
+async def test_the_ordering_key_is_the_fifo_group():
+    bus = SqsBus("fifo")
+    await bus.publish(
+        order("1", key="a"), order("2", key="a"), order("3", key="é " * 99), order("4")
+    )
+    groups = {
+        json.loads(m["Body"])["event_id"]: m["Attributes"]["MessageGroupId"] for m in bus.receive()
+    }
+    assert groups["1"] == groups["2"] == "a"
+    assert len(set(groups.values())) == 3
+
+
+@pytest.mark.parametrize("scheme", ["sqs", "sns", "eventbridge"])
+@pytest.mark.parametrize("failures", [1, 99])
+async def test_a_failure_inside_a_200_is_retried_or_raised(monkeypatch, scheme, failures):
+    """moto cannot fail an entry at will, so the client's answers are stand-ins here."""
+    sent = []
+
+    async def call(self, operation, **parameters):
+        entries = parameters.get("Entries") or parameters.get("PublishBatchRequestEntries")
+        if not entries:
+            return {"QueueUrl": "url"}
+        sent.append(len(entries))
+        error = {"Code": "Throttled", "ErrorCode": "Throttled"} if len(sent) <= failures else {}
+        failed = [{"Id": str(len(entries) - 1), **error}] if error else []
+        return {"Failed": failed, "Entries": [{}] * (len(entries) - 1) + [error]}
+
+    monkeypatch.setattr(Client, "call", call)
+    publishing = Publisher(f"{scheme}://arn:aws:x:us-east-1:1:name").publish(order("a"), order("b"))
+    if failures == 1:
+        await publishing
+        assert sent == [2, 1]
+    else:
+        with pytest.raises(BrokerError, match="Throttled"):
+            await publishing
+
+
+async def test_letters_that_aws_wrote_are_listed_and_replayed():
+    bus = SqsBus("sqs")
+    event = {"id": "x", "detail-type": "Order", "source": "s", "detail": {"event_id": "async"}}
+    context = {"condition": "RetriesExhausted", "approximateInvokeCount": 3}
+    response = {"errorType": "HandlerDispatchError", "errorMessage": "charge: ValueError"}
+    for record in (
+        {"requestContext": context, "requestPayload": event, "responsePayload": response},
+        {"requestContext": context, "KinesisBatchInfo": {"shardId": "shardId-0"}},
+        json.loads(body("redriven")),
+    ):
+        bus.sqs.send_message(QueueUrl=bus.dlq_url, MessageBody=json.dumps(record))
+    letters = {each.event_id: each for each in await bus.dead_letters()}
+    assert (letters["async"].error_type, letters["async"].attempts) == ("HandlerDispatchError", 3)
+    assert letters["redriven"].event_type == "Order"
+    async with bus.dlq() as dlq:
+        assert await dlq.replay(all=True) == 2
+    app = make_app()
+    await bus.run(app)
+    assert sorted(app.handled) == ["async", "redriven"]
+    assert ["place in the stream" in each.not_replayable for each in await bus.dead_letters()] == [
+        True
+    ]

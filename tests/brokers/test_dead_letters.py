@@ -1,0 +1,146 @@
+import asyncio
+import subprocess
+
+import pytest
+
+from eventsource_fn import ConfigurationError, Event
+from tests.support import ROOT, until
+from tests.support.command import COMMAND, cli, records
+from tests.support.orders import Order, body, make_app, order
+
+everywhere = pytest.mark.parametrize("bus", ["redis", "rabbitmq", "kafka", "sqs"], indirect=True)
+on_redis = pytest.mark.parametrize("bus", ["redis"], indirect=True)
+
+
+def dlq(bus, *arguments, **options):
+    return cli("dlq", *arguments, *bus.flags, "--group", "orders", **options)
+
+
+@everywhere
+async def test_fail_list_mend_and_replay(bus, redis_server):
+    app, other = make_app(bus.prefix, max_retries=1), make_app("billing")
+    other.is_mended, receipts = True, []
+
+    @app.handler(dedupe=True)
+    def send_receipt(event: Order):
+        receipts.append(event.event_id)
+
+    options = {"group": "orders", "dedupe_store": redis_server.url}
+    await bus.join("billing")
+    await bus.run(app, {"event_type": "Order", "fails": 9}, **options)
+    (event_id,) = receipts
+    if bus.is_shared:
+        await bus.run(other)
+    for _ in range(2):
+        table = dlq(bus, "list").out.splitlines()
+        assert table[0].split() == ["id", "type", "age", "attempts", "handlers", "error"]
+        assert table[1].split()[:2] == [event_id, "Order"]
+        assert table[1].split()[3:] == ["2", "charge", "ValueError:", "no", "funds"]
+
+    app.is_mended = True
+    replayed = dlq(bus, "replay", event_id)
+    assert replayed.out == "replayed 1 dead letter\n"
+    assert ("any other consumer" in replayed.err) == (bus.kind == "kafka")
+    await bus.run(app, **options)
+    assert app.runs == [(event_id, 1), (event_id, 2), (event_id, 1)]
+    assert app.handled == receipts == [event_id]
+    assert await bus.dead_letters() == []
+    if bus.is_shared:
+        await bus.run(other)
+        assert other.handled == [event_id]
+
+
+@everywhere
+async def test_a_letter_that_fails_again_is_listed_again_and_purged(bus):
+    app = make_app()
+    async with bus.worker(app, order("e", permanent=True), order("f", permanent=True)) as log:
+        await until(lambda: len(log.verdicts) == 2)
+        await asyncio.sleep(0.3)
+        async with bus.dlq() as queue:
+            assert await queue.replay(all=True) == 2
+        await until(lambda: len(log.verdicts) == 4)
+    async with bus.dlq() as queue:
+        assert await queue.purge("e", dry_run=True) == 1
+        assert (await queue.show("e")).attempts == 1
+        assert await queue.purge("e") == 1
+    assert [letter.event_id for letter in await bus.dead_letters()] == ["f"]
+
+
+@pytest.mark.parametrize("bus", ["redis", "kafka"], indirect=True)
+async def test_groups_that_share_a_dlq_keep_to_their_own_letters(bus):
+    await bus.run(make_app(), order("e", permanent=True))
+    await bus.run(make_app("billing"))
+    async with bus.dlq() as queue:
+        assert await queue.purge(all=True) == 1
+    assert len(await bus.dead_letters("billing")) == 1
+
+
+@pytest.mark.parametrize("bus", ["redis", "rabbitmq", "kafka"], indirect=True)
+async def test_a_replay_that_is_killed_half_way_has_lost_nothing(bus, muted):
+    app, everything = make_app(), {f"e-{n}" for n in range(2000)}
+    await bus.run(app, *(body(name, permanent=True) for name in everything))
+    app.is_mended = True
+    command = [*COMMAND, "dlq", "replay", "--all", *bus.flags, "--group", "orders"]
+    async with bus.worker(app):
+        with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.DEVNULL) as replay:
+            await until(lambda: app.handled)
+            replay.kill()
+    await bus.run(app)
+    assert set(app.handled) | {letter.event_id for letter in await bus.dead_letters()} == everything
+
+
+@pytest.fixture
+async def three_letters(bus):
+    hostile = {"event_type": "[red]\x1b[2J", "event_id": "odd\nid"}
+    app = make_app(max_retries=0)
+
+    @app.handler
+    async def everything(event: Event):
+        if event.event_id == "odd\nid":
+            raise RuntimeError("\x1b]0;title\x07")
+
+    await bus.run(app, order("a", fails=9), order("b", fails=9, both=True), hostile)
+
+
+@on_redis
+def test_list_filters_and_counts(bus, three_letters):
+    def listed(*filters):
+        return sorted(
+            each["event_id"] for each in records(dlq(bus, "list", "--json", *filters))[:-1]
+        )
+
+    assert listed("--type", "Order") == listed("--error", "NO FUNDS") == ["a", "b"]
+    assert listed("--handler", "audit") == listed("--error", "KeyError") == ["b"]
+    summary = records(dlq(bus, "list", "--json"))[-1]["summary"]
+    assert summary["dead_letters"] == 3
+    assert {"count": 1, "error_type": "ValueError", "handlers": "charge"} in summary["causes"]
+    assert dlq(bus, "list", "--type", "Nope").out == "no dead letters match\n"
+
+
+@on_redis
+def test_show_has_the_body_and_each_failure_as_text(bus, three_letters):
+    shown = dlq(bus, "show", "b").out
+    assert "  audit: KeyError: 'no ledger'\n  charge: ValueError: no funds\n" in shown
+    assert '"both":true' in shown
+    assert "\x1b" not in dlq(bus, "show", "odd\nid").out + dlq(bus, "list").out
+    assert "no dead letter has the id zzz" in dlq(bus, "show", "zzz", status=1).err
+
+
+@on_redis
+def test_purge_asks_first(bus, three_letters):
+    assert "pass --yes" in dlq(bus, "purge", "--all", status=1).err
+    dlq(bus, "purge", "--all", input=b"n\n", status=1)
+    assert dlq(bus, "purge", "--all", "--dry-run").out.endswith("would purge 3 dead letters\n")
+    assert dlq(bus, "replay", "--all", "--dry-run").out.endswith("would replay 3 dead letters\n")
+    assert dlq(bus, "purge", "a", input=b"y\n").out.endswith("purged 1 dead letter\n")
+    assert "or --all" in dlq(bus, "purge", "--yes", status=2).err
+    assert dlq(bus, "purge", "--all", "--yes").out == "purged 2 dead letters\n"
+
+
+@on_redis
+async def test_python_needs_ids_or_all(bus):
+    async with bus.dlq() as queue:
+        with pytest.raises(ConfigurationError):
+            await queue.purge()
+        with pytest.raises(KeyError):
+            await queue.show("none")

@@ -1,0 +1,162 @@
+import asyncio
+
+import aio_pika
+import pytest
+
+from eventsource_fn import App, BrokerError, Context, Publisher
+from tests.support import until
+from tests.support.buses import Bus
+from tests.support.orders import Order, body, make_app, order
+
+
+@pytest.fixture
+async def bus(rabbitmq_server):
+    bus = Bus("rabbitmq", rabbitmq_server.url)
+    bus.queue = f"{bus.prefix}.orders"
+    async with await aio_pika.connect(bus.url) as connection:
+        bus.channel = await connection.channel()
+        yield bus
+
+
+async def put(bus, data, routing_key="Order", **properties):
+    exchange = await bus.channel.get_exchange(bus.prefix)
+    await exchange.publish(aio_pika.Message(data, **properties), routing_key)
+
+
+async def ready(bus, queue):
+    return (await bus.channel.declare_queue(queue, passive=True)).declaration_result.message_count
+
+
+async def test_other_groups_see_a_failing_event_once(bus):
+    apps = [make_app(name) for name in ("orders", "billing", "audit")]
+    for app in apps:
+        app.is_mended = app.name != "orders"
+        await bus.join(app.name)
+    await bus.publish(order("e", fails=9))
+    for app in apps:
+        await bus.run(app)
+    assert [len(app.runs) for app in apps] == [4, 1, 1]
+
+
+async def test_a_short_retry_overtakes_a_long_one(bus):
+    await bus.join()
+    await put(bus, body("long", fails=99), headers={"x-retry-count": 9})
+    await put(bus, body("short", fails=1))
+    app = make_app(max_retries=12, retry_delay=0.2)
+    async with bus.worker(app):
+        await until(lambda: app.handled)
+    assert app.runs == [("long", 10), ("short", 1), ("short", 2)]
+    assert await ready(bus, f"{bus.queue}.retry.60000ms") == 1
+
+
+@pytest.mark.parametrize("trouble", ["full", "absent"])
+async def test_a_retry_outlives_a_work_queue_that_refuses_it(bus, trouble):
+    name, limit = f"{bus.prefix}-own", {"x-max-length": 1, "x-overflow": "reject-publish"}
+    queue = await bus.channel.declare_queue(name, durable=True, arguments=limit)
+    app = make_app(retry_delay=1.5, max_retries=1)
+    async with bus.worker(app, order("e", fails=1), sources=(name,)) as log:
+        await until(lambda: log.verdicts)
+    if trouble == "full":
+        await bus.channel.default_exchange.publish(aio_pika.Message(body("filler")), name)
+    else:
+        await queue.delete()
+    await asyncio.sleep(2)
+    await bus.channel.declare_queue(name, durable=True, arguments=limit)
+    async with bus.worker(app, sources=(name,)):
+        await until(lambda: "e" in app.handled)
+
+
+async def test_a_deleted_delay_queue_or_dlq_fails_the_write_and_is_made_again(bus, caplog):
+    app = make_app(max_retries=1)
+    async with bus.worker(app) as log:
+        await bus.channel.queue_delete(f"{bus.queue}.retry.50ms")
+        await bus.channel.queue_delete(f"{bus.queue}.dlq")
+        # Twins, because the client tells returned messages apart by their ids.
+        await bus.publish(order("e", fails=9), order("e", fails=9))
+        await until(lambda: log.outcomes().count("dead_lettered") == 2)
+    assert len(await bus.dead_letters()) == 2
+    assert "the retry of e was not written" in caplog.text
+    assert "the dead letter of e was not written" in caplog.text
+
+
+@pytest.mark.parametrize("has_exchange", [False, True])
+async def test_publishing_to_no_queue_fails(bus, has_exchange):
+    if has_exchange:
+        await bus.channel.declare_exchange(bus.prefix, "topic", durable=True)
+    async with Publisher(bus.url, prefix=bus.prefix) as publisher:
+        with pytest.raises(BrokerError, match="no queue is bound"):
+            await publisher.publish(order("e"))
+        await bus.join()
+        await publisher.publish(order("e"))
+    assert await ready(bus, bus.queue) == 1
+
+
+async def test_copies_drop_what_would_misroute_or_expire_them(bus):
+    await bus.join()
+    bystander = await bus.channel.declare_queue(f"{bus.prefix}-bystander", durable=True)
+    death = [{"queue": bus.queue, "reason": "expired", "count": 1}]
+    headers = {"CC": [bystander.name], "x-death": death, "mine": bytearray(b"\xff"), "n": 7}
+    await put(
+        bus, body("e", fails=9), "Shop.Order", headers=headers, expiration=30, correlation_id="c"
+    )
+    assert (await bus.run(make_app())).outcomes()[-1] == "dead_lettered"
+    letter = await (await bus.channel.get_queue(f"{bus.queue}.dlq")).get(no_ack=True)
+    assert (letter.expiration, letter.correlation_id) == (None, "c")
+    assert not {"CC", "x-death"} & letter.headers.keys()
+    assert (letter.headers["mine"], letter.headers["n"]) == (b"\xff", 7)
+    assert letter.headers["x-original-routing-key"] == "Shop.Order"
+    assert letter.headers["x-retry-count"] == letter.headers["x-dlq-retry-count"] == 3
+    assert await ready(bus, bystander.name) == 0
+
+
+@pytest.mark.parametrize("count", ["many", -4, 1.5, None, [1], "9" * 5000])
+async def test_a_retry_count_that_is_no_integer_counts_as_none(bus, count):
+    await bus.join()
+    await put(bus, body("e"), headers={"x-retry-count": count})
+    app = make_app()
+    await bus.run(app)
+    assert app.runs == [("e", 1)]
+
+
+async def test_consumption_resumes_after_the_queue_is_deleted(bus):
+    app = make_app()
+    async with bus.worker(app):
+        await bus.channel.queue_delete(bus.queue)
+
+        async def is_published():
+            try:
+                await bus.publish(order("after"))
+            except BrokerError:
+                return False
+            return True
+
+        await until(is_published)
+        await until(lambda: app.handled)
+
+
+async def test_consumption_resumes_after_a_restart_in_mid_handler(rabbitmq_server):
+    bus, app, runs = Bus("rabbitmq", rabbitmq_server.url), App("orders"), []
+
+    @app.handler
+    async def restart(event: Order, ctx: Context):
+        runs.append(ctx.attempt)
+        if len(runs) == 1:
+            await asyncio.to_thread(rabbitmq_server.restart)
+
+    await bus.run(app, order("e"))
+    assert runs == [1, 1]
+
+
+async def test_a_missing_source_is_an_error_at_the_start(bus):
+    with pytest.raises(BrokerError, match="the queue nowhere does not exist"):
+        await bus.run(make_app(), sources=("nowhere",))
+
+
+async def test_a_letter_that_the_broker_wrote_is_listed(bus):
+    await bus.join()
+    await put(bus, body("rejected"))
+    queue = await bus.channel.get_queue(bus.queue)
+    await (await until(lambda: queue.get(fail=False))).reject()
+    (letter,) = await until(bus.dead_letters)
+    assert (letter.event_id, letter.event_type) == ("rejected", "Order")
+    assert letter.error_message == "dead-lettered by RabbitMQ: rejected"

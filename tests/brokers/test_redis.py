@@ -1,0 +1,187 @@
+import asyncio
+import time
+
+import pytest
+import redis
+
+from eventsource_fn import App, Context, Publisher
+from tests.support import until
+from tests.support.buses import Bus
+from tests.support.orders import Order, Shipped, body, make_app, order
+from tests.support.workers import Workers
+
+
+@pytest.fixture
+def bus(redis_server):
+    bus = Bus("redis", redis_server.url)
+    bus.stream = f"{bus.prefix}:stream"
+    with redis.Redis.from_url(bus.url, protocol=2) as bus.redis:
+        yield bus
+
+
+def pending(bus):
+    return bus.redis.xpending(bus.stream, "orders")["pending"]
+
+
+def take_and_die(bus, count):
+    bus.redis.xgroup_create(bus.stream, "orders", "0")
+    bus.redis.xreadgroup("orders", "dead-worker", {bus.stream: ">"}, count=count)
+
+
+async def test_a_dead_workers_entry_is_claimed_from_behind_thousands(bus):
+    await bus.publish(*(body(f"e-{n}") for n in range(3000)))
+    take_and_die(bus, 3000)
+    last = bus.redis.xrevrange(bus.stream, count=1)[0][0]
+    bus.redis.xclaim(bus.stream, "orders", "dead-worker", 0, [last], idle=61_000, justid=True)
+    app = make_app()
+    async with bus.worker(app):
+        await until(lambda: app.handled)
+    assert app.runs == [("e-2999", 1)]
+
+
+async def test_entries_that_run_or_wait_past_the_idle_time_run_once(bus):
+    app, runs = App("orders", concurrency=1), []
+
+    @app.handler
+    async def slow(event: Order):
+        runs.append(event.event_id)
+        await asyncio.sleep(1.5)
+
+    async with bus.worker(app, order("running"), order("buffered"), pending_idle_ms=900):
+        await until(lambda: runs)
+        await bus.run(app, pending_idle_ms=900)
+    assert runs == ["running", "buffered"]
+
+
+async def test_a_backoff_longer_than_the_idle_time_is_kept(bus):
+    app, times = App("orders", retry_delay=1.2, max_retries=1), []
+
+    @app.handler
+    async def fail(event: Order):
+        times.append(time.monotonic())
+        raise ValueError
+
+    await bus.run(app, order("e"), pending_idle_ms=200)
+    assert times[1] - times[0] >= 1.19
+
+
+async def test_a_failed_entry_stays_pending_and_outlives_its_worker(bus):
+    async with bus.worker(make_app(retry_delay=1), order("e", fails=1)) as log:
+        await until(lambda: log.verdicts)
+    assert pending(bus) == 1
+    app = make_app()
+    await bus.run(app)
+    assert app.runs == [("e", 2)]
+    assert pending(bus) == 0
+    assert bus.redis.keys(f"{bus.prefix}*") == [bus.stream.encode()]
+
+
+async def test_only_the_entry_that_kills_the_process_is_dead_lettered(bus, tmp_path):
+    healthy = [f"e-{n}" for n in range(10)]
+    await bus.publish(*map(body, [*healthy[:5], "killer", *healthy[5:]]))
+    with Workers(bus, tmp_path) as workers:
+        flags = ("--drain", "--max-retries", "1", "--concurrency", "20", "--pending-idle-ms", "300")
+        statuses = [await workers.finish(workers.start(*flags)) for _ in range(4)]
+        assert set(workers.handled()) == set(healthy)
+    assert statuses == [70, 70, 70, 0]
+    (letter,) = await bus.dead_letters()
+    assert (letter.event_id, letter.error_type) == ("killer", "ProcessCrashError")
+
+
+async def test_crashes_use_up_no_attempts(bus):
+    await bus.publish(order("e", fails=3))
+    take_and_die(bus, 1)
+    entry = bus.redis.xrange(bus.stream)[0][0]
+    bus.redis.xclaim(bus.stream, "orders", "dead-worker", 0, [entry], idle=61_000, retrycount=9)
+    assert (await bus.run(make_app())).outcomes() == ["retry"] * 3 + ["acked"]
+
+
+@pytest.mark.parametrize("what", ["stream", "group"])
+async def test_a_deleted_stream_or_group_is_made_again(bus, caplog, what):
+    app = make_app()
+    async with bus.worker(app):
+        if what == "stream":
+            bus.redis.delete(bus.stream)
+        else:
+            bus.redis.xgroup_destroy(bus.stream, "orders")
+        await bus.publish(order("after"))
+        await until(lambda: app.handled)
+    assert caplog.text.count("was deleted") == 1
+
+
+async def test_an_entry_without_payload_is_its_fields(bus):
+    fields = {"event_type": "Order", "fails": "1", "retry_count": "mine"}
+    bus.redis.xadd(bus.stream, {**fields, "key": b"\xff"})
+    entry = bus.redis.xadd(bus.stream, fields).decode()
+    app = make_app()
+    await bus.run(app)
+    assert app.runs == [(f"{bus.stream}:{entry}", 1), (f"{bus.stream}:{entry}", 2)]
+    (letter,) = await bus.dead_letters()
+    assert "`key` is not valid UTF-8" in letter.error_message
+    assert b'"retry_count": "mine"' in letter.body
+    assert bus.redis.xrange(f"{bus.stream}_dlq")[0][1][b"key"] == b"\xff"
+
+
+async def test_a_replay_reaches_one_group_even_after_the_entry_was_trimmed(bus):
+    entry = bus.redis.xadd(bus.stream, {"payload": '{"event_type": "Order", "permanent": true}'})
+    app, other = make_app(), make_app("billing")
+    other.is_mended = True
+    await bus.run(app)
+    await bus.run(other)
+    bus.redis.xtrim(bus.stream, 0, approximate=False)
+    async with bus.dlq() as dlq:
+        assert await dlq.replay(all=True) == 1
+    app.is_mended = True
+    await bus.run(app)
+    assert (await bus.run(other)).outcomes() == ["skipped"]
+    assert app.handled == other.handled == [f"{bus.stream}:{entry.decode()}"]
+
+
+async def test_an_entry_trimmed_while_it_fails_is_still_retried(bus):
+    app, runs = App("orders"), []
+
+    @app.handler
+    async def trim(event: Order):
+        runs.append(event.event_id)
+        if len(runs) == 1:
+            bus.redis.xtrim(bus.stream, 0, approximate=False)
+            raise ValueError
+
+    await bus.run(app, order("e"))
+    assert runs == ["e", "e"]
+
+
+async def test_existing_streams_and_an_emit_target(bus):
+    one, two, dlq = (f"{bus.prefix}-{name}" for name in ("one", "two", "dead"))
+    for stream, event in ((one, body("a")), (two, body("b")), (two, b"junk")):
+        bus.redis.xadd(stream, {"payload": event})
+    app = App("orders")
+
+    @app.handler
+    async def ship(event: Order, ctx: Context):
+        ctx.emit(Shipped(order=event.event_id))
+
+    await bus.run(app, sources=(one, two), dlq=dlq, emit_to=f"{bus.url}/1")
+    assert [bus.redis.xlen(name) for name in (one, two, dlq)] == [1, 2, 1]
+    with redis.Redis.from_url(f"{bus.url}/1") as elsewhere:
+        assert elsewhere.xlen(bus.stream) == 2
+
+
+async def test_only_a_bounded_number_of_entries_is_taken_ahead(bus):
+    app = App("orders", concurrency=2)
+
+    @app.handler
+    async def stuck(event: Order):
+        await asyncio.sleep(60)
+
+    async with bus.worker(app, *(body(f"e-{n}") for n in range(200)), grace=0):
+        await until(lambda: pending(bus))
+        await asyncio.sleep(0.3)
+        assert pending(bus) == 16
+
+
+def test_the_blocking_publisher(bus):
+    with Publisher(bus.url, prefix=bus.prefix) as publisher:
+        publisher.publish_blocking(order("a"), order("b"))
+    Publisher(f"{bus.url}?prefix={bus.prefix}").publish_blocking(order("c"))
+    assert [fields[b"event_id"] for _, fields in bus.redis.xrange(bus.stream)] == [b"a", b"b", b"c"]

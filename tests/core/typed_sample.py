@@ -1,0 +1,45 @@
+"""Checked by mypy in strict mode, where an ignore that is not needed is an error too."""
+
+from decimal import Decimal
+from typing import assert_type
+
+from eventsource_fn import App, Context, Event, Tick
+
+
+class Placed(Event):
+    note: str = ""
+    total: Decimal
+
+
+class Tagged(Event, tag="shop.tagged", rename="camel"):
+    order_id: str
+
+    @property
+    def ordering_key(self) -> str:
+        return self.order_id
+
+
+class Child(Tagged):
+    count: int
+
+
+app = App("typed")
+
+
+@app.handler(timeout=1, dedupe=True)
+def total_of(event: Placed, ctx: Context) -> Decimal:
+    ctx.emit(Child(order_id="1", count=2))
+    return event.total
+
+
+@app.schedule("0 2 * * *")
+async def nightly(tick: Tick) -> None:
+    assert_type(tick.job, str)
+
+
+def misuse(ctx: Context) -> None:
+    event = Placed(total=Decimal(1))
+    assert_type(total_of(event, ctx), Decimal)
+    Placed(total="1")  # type: ignore[arg-type]
+    Placed()  # type: ignore[call-arg]
+    event.note = "frozen"  # type: ignore[misc]

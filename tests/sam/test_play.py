@@ -1,0 +1,87 @@
+import json
+
+from tests.support import ROOT
+from tests.support.command import cli, records
+
+TEMPLATE = (ROOT / "template.yaml").read_text()
+PARTIAL_FLAG = "      FunctionResponseTypes: [ReportBatchItemFailures]\n"
+NO_VARIABLE = ("EVENTSOURCE_FN_PARTIAL_BATCH", "UNUSED_1")
+NO_DEAD_LETTERS = ("EVENTSOURCE_FN_DEAD_LETTERS", "UNUSED_2")
+
+
+def play(tmp_path, *edits, app="examples/orders.py", events=None, status=0):
+    """Each event's outcomes, by its id."""
+    text = TEMPLATE
+    for old, new in edits:
+        assert old in text
+        text = text.replace(old, new, 1)
+    (tmp_path / "t.yaml").write_text(text)
+    data = (
+        "\n".join(map(json.dumps, events))
+        if events
+        else (ROOT / "examples/orders.jsonl").read_text()
+    )
+    flags = ("--template", tmp_path / "t.yaml", "--events", "-", "--json")
+    outcomes = {}
+    for each in records(cli("run-local", app, *flags, input=data.encode(), status=status))[:-1]:
+        outcomes.setdefault(each["event_id"], []).append(each["outcome"])
+    return outcomes
+
+
+def test_the_shipped_template_loses_nothing(tmp_path):
+    assert play(tmp_path) == {
+        "e-1": ["acked"],
+        "e-2": ["retry", "acked"],
+        "e-3": ["retry"] * 3 + ["dead_lettered"],
+        "e-4": ["dead_lettered"],
+        "e-5": ["dead_lettered"],
+    }
+
+
+def test_the_partial_response_mistake_visibly_loses_events(tmp_path):
+    outcomes = play(tmp_path, (PARTIAL_FLAG, ""), status=1)
+    assert outcomes["e-2"] == outcomes["e-3"] == ["lost"]
+    flags = ("--template", tmp_path / "t.yaml", "--events", "examples/orders.jsonl")
+    done = cli("run-local", "examples/orders.py", *flags, status=1)
+    assert "LOST: deleted, as the mapping ignores batchItemFailures" in done.out
+    assert "lost 2 events" in done.err
+
+
+def test_a_raise_sends_the_whole_batch_back_until_the_redrive(tmp_path):
+    edits = NO_VARIABLE, NO_DEAD_LETTERS, ("maxReceiveCount: 8", "maxReceiveCount: 3")
+    assert play(tmp_path, *edits)["e-1"] == ["retry", "retry", "dead_lettered"]
+    assert play(tmp_path, *edits, ("BatchSize: 10", "BatchSize: 1"))["e-1"] == ["acked"]
+
+
+def test_with_no_redrive_a_poison_message_is_lost_in_the_end(tmp_path):
+    assert (
+        play(tmp_path, NO_DEAD_LETTERS, ("RedrivePolicy:", "Tags:"), status=1)["e-3"][-1] == "lost"
+    )
+
+
+def test_the_timeout_the_variables_and_fifo_order_come_from_the_template(tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import asyncio, os\n"
+        "from eventsource_fn import App, Context\n"
+        "from tests.support.orders import Order\n"
+        "app, seconds = App('slow'), int(os.environ['SECONDS'])\n"
+        "@app.handler\n"
+        "async def work(event: Order, ctx: Context):\n"
+        "    await asyncio.sleep(seconds * (ctx.attempt <= event.fails))\n"
+    )
+    edits = (
+        ("Timeout: 30", "Timeout: 1"),
+        ("Variables:\n", "Variables:\n          SECONDS: 60\n"),
+        ("VisibilityTimeout: 180", "VisibilityTimeout: 180\n      FifoQueue: true"),
+        ("BatchSize: 10", "BatchSize: 1"),
+    )
+    plan = (("a1", "a", 1), ("a2", "a", 0), ("b1", "b", 0))
+    events = [
+        {"event_type": "Order", "event_id": name, "key": key, "fails": n} for name, key, n in plan
+    ]
+    outcomes = play(tmp_path, *edits, app=tmp_path / "slow.py", events=events)
+    assert list(outcomes.items()) == [
+        ("a1", ["retry", "acked"]),
+        ("b1", ["acked"]),
+        ("a2", ["acked"]),
+    ]

@@ -1,0 +1,165 @@
+import asyncio
+import threading
+from collections import Counter
+
+import boto3
+import pytest
+
+from eventsource_fn import App, ConfigurationError, Context, HandlerDispatchError
+from eventsource_fn.core.dedupe import Status
+from eventsource_fn.runtimes.aws import lambda_handler
+from eventsource_fn.stores import open_store
+from eventsource_fn.testing import deliver, lambda_context, sqs_event
+from tests.support import servers, until
+from tests.support.buses import Bus, unique
+from tests.support.orders import Order, Shipped, body, make_app, order
+from tests.support.workers import Workers
+
+
+def with_receipts(app, dedupe=True):
+    app.receipts = []
+
+    @app.handler(dedupe=dedupe)
+    async def send_receipt(event: Order):
+        app.receipts.append(event.event_id)
+
+    return app
+
+
+@pytest.fixture(params=["memory", "redis", "dynamodb"])
+async def store(request):
+    url = None
+    if request.param == "redis":
+        url = request.getfixturevalue("redis_server").url
+    elif request.param == "dynamodb":
+        request.getfixturevalue("moto")
+        boto3.client("dynamodb").create_table(
+            TableName=(table := unique()),
+            BillingMode="PAY_PER_REQUEST",
+            KeySchema=[{"AttributeName": "id", "KeyType": "HASH"}],
+            AttributeDefinitions=[{"AttributeName": "id", "AttributeType": "S"}],
+        )
+        url = f"dynamodb://{table}"
+    store = open_store(with_receipts(App("any")), url, emulated=url is None)
+    yield store
+    await store.close()
+
+
+async def test_a_claim_is_exclusive_until_it_is_released_or_recorded(store):
+    key = unique()
+    assert await store.claim(key, "mine", 30) is Status.CLAIMED
+    assert await store.claim(key, "mine", 30) is Status.CLAIMED
+    await store.release(key, "theirs")
+    assert await store.claim(key, "theirs", 30) is Status.BUSY
+    await store.release(key, "mine")
+    assert await store.claim(key, "theirs", 30) is Status.CLAIMED
+    await store.record(key, 30)
+    await store.release(key, "theirs")
+    assert await store.claim(key, "theirs", 30) is Status.DONE
+
+
+async def test_claims_and_records_expire(store):
+    claimed, recorded = unique(), unique()
+    await store.claim(claimed, "dead", 0.2)
+    await store.record(recorded, 0.2)
+    await asyncio.sleep(1.3)
+    assert [await store.claim(key, "next", 30) for key in (claimed, recorded)] == [
+        Status.CLAIMED
+    ] * 2
+
+
+def test_a_failing_sibling_does_not_repeat_it():
+    app = with_receipts(make_app())
+    assert len(deliver(app, order("e", fails=9)).outcomes) == 4
+    assert app.receipts == ["e"]
+
+
+def test_skipping_every_handler_is_a_success():
+    app = with_receipts(App("orders"), dedupe=lambda event: event.key)
+    assert deliver(app, order("a", key="same"), order("b", key="same")).outcomes == ["acked"] * 2
+    assert app.receipts == ["a"]
+
+
+def test_a_key_function_that_returns_nothing_fails_rather_than_skips():
+    app = with_receipts(App("orders"), dedupe=lambda event: event.key)
+    assert "must return a key" in deliver(app, order("a")).dead_letters[0].error_message
+
+
+def test_equal_ids_from_two_cloudevents_sources_are_two_events():
+    app = with_receipts(App("orders"))
+    deliver(app, *({"specversion": "1.0", "type": "Order", "id": "1", "source": s} for s in "aab"))
+    assert app.receipts == ["1", "1"]
+
+
+async def test_a_failed_emit_releases_the_claim():
+    app, runs = App("orders"), []
+
+    @app.handler(dedupe=True)
+    async def ship(event: Order, ctx: Context):
+        runs.append(ctx.emit(Shipped(order="1")))
+
+    for _ in range(2):
+        with pytest.raises(HandlerDispatchError, match="nowhere to go"):
+            await app.dispatch(order("e"))
+    assert len(runs) == 2
+
+
+async def test_a_timed_out_thread_keeps_its_claim_until_it_returns():
+    app, release, runs = App("orders"), threading.Event(), []
+
+    @app.handler(dedupe=True, timeout=0.2)
+    def slow(event: Order):
+        runs.append(event.event_id)
+        release.wait(20)
+
+    for expected in ("TimeoutError", "ClaimedElsewhereError"):
+        with pytest.raises(HandlerDispatchError, match=expected):
+            await app.dispatch(order("e"))
+    release.set()
+    await app.dispatch(order("e"))
+    assert len(runs) == 2
+
+
+def test_waiting_for_a_claim_uses_no_attempt_and_repeats_no_sibling():
+    app = make_app(max_retries=0)
+
+    @app.handler(dedupe=True)
+    async def slow(event: Order):
+        await asyncio.sleep(0.5)
+
+    assert deliver(app, order("twin"), order("twin")).outcomes == ["acked", "acked"]
+    assert app.runs == [("twin", 1), ("twin", 1)]
+
+
+async def test_a_store_outage_is_a_retry(redis_server):
+    app, bus = (
+        with_receipts(App("orders", max_retries=1, retry_delay=0)),
+        Bus("redis", redis_server.url),
+    )
+    log = await bus.run(
+        app, order("e"), dedupe_store=f"redis://{servers.HOST}:{servers.free_port()}"
+    )
+    assert (log.outcomes(), app.receipts) == (["retry", "dead_lettered"], [])
+
+
+async def test_with_no_store_only_an_emulation_starts(redis_server):
+    app = with_receipts(App("orders"))
+    with pytest.raises(ConfigurationError, match="EVENTSOURCE_FN_DEDUPE_STORE"):
+        await Bus("redis", redis_server.url).run(app)
+    with pytest.raises(ConfigurationError, match="EVENTSOURCE_FN_DEDUPE_STORE"):
+        await asyncio.to_thread(lambda_handler(app), sqs_event(order("e")), lambda_context())
+
+
+async def test_two_workers_racing_on_duplicates_run_each_event_once(redis_server, tmp_path):
+    bus, tag = Bus("redis", redis_server.url), unique()
+    with Workers(bus, tmp_path, EVENTSOURCE_FN_DEDUPE_STORE=bus.url) as workers:
+        racers = [workers.start("--concurrency", "16") for _ in range(2)]
+        await until(lambda: all("consuming" in each.log.read_text() for each in racers))
+        # Twins are a batch apart, so that they reach the two workers at about the same time.
+        blocks = (range(start, start + 100) for start in range(0, 1000, 100))
+        await bus.publish(*(body(f"{tag}-{n}") for block in blocks for n in [*block, *block]))
+        await until(lambda: len(workers.handled()) >= 1000)
+        assert await workers.finish(workers.start("--drain")) == 0
+        assert Counter(workers.handled()) == {f"{tag}-{n}": 1 for n in range(1000)}
+        assert all(workers.handled(each) for each in racers)
+    assert await bus.dead_letters() == []
