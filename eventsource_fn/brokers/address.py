@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
-from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 from ..core.errors import BrokerError, ConfigurationError
 from ..core.text import describe, line
@@ -16,13 +15,15 @@ if TYPE_CHECKING:
 
 TLS_OPTIONS = ("cafile", "certfile", "keyfile")
 
-_SECRET_OPTION = re.compile(r"([?&][^=&]*(?:password|secret|token)[^=&]*=)[^&]*", re.IGNORECASE)
+_SECRET_OPTION = r"(?i)([?&][^=&]*(?:password|secret|token)[^=&]*=)[^&]*"
 
 
 class Address:
     """`scheme://user:password@host/path?options`. A password may hold any character."""
 
     def __init__(self, url: str) -> None:
+        from urllib.parse import parse_qsl, unquote  # Not in a cold start that has no URL.
+
         scheme, has_scheme, rest = url.strip().partition("://")
         if not has_scheme:
             scheme, rest = "", scheme
@@ -38,13 +39,15 @@ class Address:
         self._secrets = [password, self.password, self.options.get("password")]
         shown_login = (f"{user}:***@" if ":" in login else "***@") if login else ""
         shown = f"{scheme}{has_scheme}{shown_login}{rest}"
-        self._shown = line(_SECRET_OPTION.sub(r"\1***", shown), 300)
+        self._shown = line(re.sub(_SECRET_OPTION, r"\1***", shown), 300)
 
     def __repr__(self) -> str:
         return self._shown
 
     def client_url(self) -> str:
         """The URL for a client library: properly quoted, and without the options that are ours."""
+        from urllib.parse import quote, urlencode
+
         _, _, port = self.host.rpartition("]")[2].partition(":")
         if not self.host or (port and not (port.isdecimal() and int(port) < 65536)):
             # Not shown: what stands in the port's place is often a password.

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
-from urllib.parse import unquote_plus
 
 import msgspec
 
@@ -60,6 +59,8 @@ _S3_CLASSES: dict[str, type[S3Event]] = {
 
 
 def from_s3_record(record: dict[str, Any]) -> S3Event:
+    from urllib.parse import unquote_plus  # Slow to import, and most functions never need it.
+
     item = record["s3"]["object"]
     return _s3_event(
         record["eventTime"],

@@ -60,7 +60,7 @@ class Context:
     @property
     def idempotency_key(self) -> str:
         """A UUID from the app, the handler and the event's id: the same on every attempt."""
-        return derived_id(*self._identity, self._event.event_id)
+        return derived_id(*self._identity, str(self._event.event_id))
 
     @property
     def emitted(self) -> list[Event]:

@@ -15,6 +15,7 @@ from .envelopes import Content, Fields, text_of, unwrap
 from .errors import DeserializationError, NoHandlerError, PermanentError
 from .events import Event, RawEvent, Tick, wire_field, wire_name
 from .handlers import Handler
+from .ids import DEFAULT_SUFFIX
 from .lenient import respell
 from .limits import SAFE_BYTES, check_limits
 from .messages import Delivery
@@ -39,16 +40,6 @@ class Work(msgspec.Struct, eq=False):
     error: PermanentError | None = None
 
 
-class _Head(msgspec.Struct, gc=False):
-    event_type: str = ""
-    event_id: str = ""
-    eventType: str = ""  # noqa: N815
-    eventId: str = ""  # noqa: N815
-
-
-_decode_head = msgspec.json.Decoder(_Head).decode
-
-
 class Decoder:
     def __init__(
         self,
@@ -67,19 +58,16 @@ class Decoder:
         """Never raises: a message that cannot be decoded fails alone."""
         body = delivery.body
         if body and self._is_standard and not delivery.error:
-            # Nearly every message is a bare, valid event. All others take the long way.
+            # Nearly every message is a bare, valid event with an id. All others take the long way.
             try:
                 if len(body) > SAFE_BYTES:
                     check_limits(body)
-                head = _decode_head(body)
-                event_type = head.event_type or head.eventType
-                route = self._routes.by_name()[event_type]
-                event = route.decode(body)
+                decode_known, routes = self._routes.shortcut or self._routes.build_shortcut()
+                event = decode_known(body)
                 event_id = event.event_id
-                if event_id and event_id == (head.event_id or head.eventId):  # noqa: SIM102
-                    if event.occurred_at.tzinfo and route.handlers:
-                        headers, handlers = delivery.headers, route.handlers
-                        return [Work(event_type, event_id, headers, event, handlers, route.names)]
+                if event_id and not event_id.endswith(DEFAULT_SUFFIX) and event.occurred_at.tzinfo:
+                    route, headers = routes[type(event)], delivery.headers
+                    return [Work(route.name, event_id, headers, event, route.handlers, route.names)]
             except Exception:  # noqa: S110
                 pass
         return self._decode_any(delivery)

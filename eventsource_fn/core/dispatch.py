@@ -6,7 +6,7 @@ import asyncio
 import inspect
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
 from .context import Context
@@ -17,6 +17,7 @@ from .feed import Job
 from .handlers import Handler
 from .ids import derived_id
 from .lifespan import Lifespan
+from .telemetry import Telemetry
 from .text import describe, line
 from .threads import Call
 
@@ -37,47 +38,41 @@ class Dispatcher:
         self._dedupe_ttl = dedupe_ttl
         self._background: set[asyncio.Task[None]] = set()
 
-    async def dispatch(self, job: Job, work: Work) -> None:
+    def dispatch(self, job: Job, work: Work) -> Awaitable[None]:
         """Leaves the results on `job`."""
-        handlers = work.handlers
-        if job.only is not None:
-            handlers = tuple(handler for handler in handlers if handler.name in job.only)
-        run = self._run_traced if job.feed.telemetry else self._run
-        if len(handlers) == 1:
-            if (error := await run(job, work, handlers[0])) is not None:
-                job.failures.append((handlers[0].name, error))
-            return
-        tasks = [asyncio.create_task(run(job, work, handler)) for handler in handlers]
-        results = await asyncio.gather(*tasks, return_exceptions=True)
-        for handler, result in zip(handlers, results, strict=True):
-            if result is not None:
-                job.failures.append((handler.name, _as_exception(result)))
+        if job.feed.telemetry:
+            return self._dispatch_traced(job, work, job.feed.telemetry)
+        if len(work.handlers) == 1 and job.only is None:
+            return self._run(job, work, work.handlers[0])
+        return _run_all(job, work, self._run)
 
-    async def _run_traced(self, job: Job, work: Work, handler: Handler) -> Exception | None:
-        telemetry = job.feed.telemetry
-        assert telemetry
-        started = time.monotonic()
-        with telemetry.handle(work, handler.name) as span:
-            error = await self._run(job, work, handler)
-            telemetry.handled(span, handler.name, started, error)
-        return error
+    async def _dispatch_traced(self, job: Job, work: Work, telemetry: Telemetry) -> None:
+        async def run(job: Job, work: Work, handler: Handler) -> None:
+            started = time.monotonic()
+            with telemetry.handle(work, handler.name) as span:
+                await self._run(job, work, handler)
+                error = next((e for name, e in job.failures[before:] if name == handler.name), None)
+                telemetry.handled(span, handler.name, started, error)
 
-    async def _run(self, job: Job, work: Work, handler: Handler) -> Exception | None:
+        before = len(job.failures)
+        with telemetry.dispatch(work):
+            await _run_all(job, work, run)
+
+    async def _run(self, job: Job, work: Work, handler: Handler) -> None:
         try:
-            if handler.dedupe:
+            if handler.is_bare:
+                await handler.function(work.event)
+            elif handler.dedupe:
                 await self._call_once(job, work, handler)
             else:
                 await self._call(job, work, handler)
-        except ClaimedElsewhereError as error:
-            return error
         except BaseException as raised:
             if isinstance(raised, KeyboardInterrupt) and handler.is_async:
                 raise  # A real Ctrl-C lands in whatever code the main thread is running.
-            failure = _as_exception(raised)
             if job.verdict is None:  # Otherwise it was cut off, which is not its failure.
-                log_failure(handler.name, failure, work, job.attempt)
-            return failure
-        return None
+                job.failures.append((handler.name, error := _as_exception(raised)))
+                if not isinstance(error, ClaimedElsewhereError):
+                    log_failure(handler.name, error, work, job.attempt)
 
     async def _call_once(self, job: Job, work: Work, handler: Handler) -> None:
         if self._store is None:
@@ -148,6 +143,18 @@ class Dispatcher:
             self._states.get(handler.lifespan),
             min(ends, job.feed.deadline),
         )
+
+
+async def _run_all(
+    job: Job, work: Work, run: Callable[[Job, Work, Handler], Coroutine[Any, Any, None]]
+) -> None:
+    handlers = [each for each in work.handlers if job.only is None or each.name in job.only]
+    tasks = [asyncio.create_task(run(job, work, handler)) for handler in handlers]
+    results = await asyncio.gather(*tasks, return_exceptions=True)
+    for handler, result in zip(handlers, results, strict=True):
+        if result is not None:  # Its task was cancelled from outside.
+            job.failures.append((handler.name, _as_exception(result)))
+    job.failures.sort(key=lambda failure: failure[0])
 
 
 async def _call_plain(job: Job, handler: Handler, args: tuple[Any, ...]) -> None:

@@ -6,7 +6,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterable
-from contextlib import AsyncExitStack, nullcontext
+from contextlib import AsyncExitStack
 
 from .clock import Clock
 from .decoding import Decoder, Work
@@ -28,6 +28,9 @@ from .text import describe, line
 
 log = logging.getLogger("eventsource_fn")
 
+# Looked up once: on Python 3.11 an enum's members are slow to reach.
+_ACKED, _SKIPPED = Outcome.ACKED, Outcome.SKIPPED
+
 _WRITE_TIMEOUT = 60.0
 # A function waits about 1.5 s for another worker's dedupe claim before it gives the event back.
 _CLAIM_WAITS_IN_A_FUNCTION = 4
@@ -40,7 +43,7 @@ class Engine:
         self, decoder: Decoder, dispatcher: Dispatcher, concurrency: int, clock: Clock
     ) -> None:
         self._decode = decoder.decode
-        self._dispatcher = dispatcher
+        self._dispatch = dispatcher.dispatch
         self._clock = clock
         self._real_clock = Clock()
         self._lanes = Lanes(concurrency, self._take_turn)
@@ -63,14 +66,15 @@ class Engine:
         source = feed.source
         # In a function, retrying in place makes sense only if it can end in a dead letter.
         can_end = bool(feed.worker or feed.dead_letter or source.logs_failures)
+        in_place, most_crashes = can_end and source.retry_in_place, feed.policy.max_retries
         jobs = []
         for delivery in deliveries:
-            job = Job(delivery, feed, self._decode(delivery), delivery.attempt)
+            works = self._decode(delivery)
             if source.shared and delivery.headers.get(REPLAY_GROUP, source.group) != source.group:
-                job.works = [Work(job.works[0].event_type, job.works[0].event_id, {})]
-            job.key = self._key_of(job)
-            job.in_place = can_end and source.retry_in_place
-            job.runs_alone = delivery.crashes > feed.policy.max_retries
+                works = [Work(works[0].event_type, works[0].event_id, {})]
+            key = _key_of(works[0]) if delivery.key is None else delivery.key
+            is_suspect = delivery.crashes > most_crashes
+            job = Job(delivery, feed, works, delivery.attempt, key, in_place, is_suspect)
             feed.jobs[job] = None
             jobs.append(job)
             if not self._lanes.add(job) and source.ordered and can_end and job.attempt > 1:
@@ -94,17 +98,6 @@ class Engine:
             if job.task:
                 job.task.cancel()
 
-    def _key_of(self, job: Job) -> object:
-        work = job.works[0]
-        if job.delivery.key is not None or work.event is None:
-            return job.delivery.key
-        try:
-            key = work.event.ordering_key
-        except Exception as error:
-            work.error = DeserializationError(f"ordering_key raised {describe(error)}")
-            return None
-        return None if key is None else str(key)
-
     async def _take_turn(self, job: Job) -> None:
         feed = job.feed
         try:
@@ -127,7 +120,7 @@ class Engine:
         except Exception as error:
             feed.error = error
             feed.wake()
-        if job.resume is None:
+        if job.resume is None and job.key is not None:
             self._release(job)
 
     async def _attempt_with_care(self, job: Job) -> None:
@@ -147,21 +140,19 @@ class Engine:
             await self._attempt(job)
 
     async def _attempt(self, job: Job) -> None:
-        telemetry = job.feed.telemetry
+        outcome = _SKIPPED
         for work in job.works:
             if work.error:
-                if job.feed.source.shared and isinstance(work.error, NoHandlerError):
-                    continue
-                log_failure(NO_HANDLER, work.error, work, job.attempt)
-                job.failures.append((NO_HANDLER, work.error))
+                if not (job.feed.source.shared and isinstance(work.error, NoHandlerError)):
+                    log_failure(NO_HANDLER, work.error, work, job.attempt)
+                    job.failures.append((NO_HANDLER, work.error))
             elif work.handlers and job.verdict is None:
-                with telemetry.dispatch(work) if telemetry else _NO_SPAN:
-                    await self._dispatcher.dispatch(job, work)
+                outcome = _ACKED
+                await self._dispatch(job, work)
         if job.verdict is not None:
             return
         if not job.failures:
-            handled = any(work.handlers for work in job.works)
-            self._settle(job, _verdict(job, Outcome.ACKED if handled else Outcome.SKIPPED))
+            self._settle(job, _verdict(job, outcome))
         elif not self._waits_for_claim(job):
             await self._carry_out(job, self._decide(job))
 
@@ -271,7 +262,8 @@ class Engine:
         del feed.jobs[job]
         if not feed.jobs:
             feed.wake()
-        self._report(job, verdict)
+        if feed.report or feed.telemetry:
+            self._report(job, verdict)
 
     def _report(self, job: Job, verdict: Verdict) -> None:
         feed = job.feed
@@ -282,7 +274,13 @@ class Engine:
             feed.report(verdict)
 
 
-_NO_SPAN = nullcontext()
+def _key_of(work: Work) -> str | None:
+    try:
+        key = None if work.event is None else work.event.ordering_key
+    except Exception as error:
+        work.error = DeserializationError(f"ordering_key raised {describe(error)}")
+        return None
+    return None if key is None else str(key)
 
 
 def _is_claimed_elsewhere(job: Job) -> bool:

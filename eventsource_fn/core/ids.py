@@ -5,14 +5,14 @@ import uuid
 
 # Default ids end in this, which is how `ctx.emit` knows that it may replace one.
 # It leaves 90 random bits in each id.
-_DEFAULT_SUFFIX = os.urandom(4).hex()
+DEFAULT_SUFFIX = os.urandom(4).hex()
 
 # Stored in users' dedupe records by way of derived ids: never change it.
 _NAMESPACE = uuid.UUID("6f1b7c0e-52d4-4b0a-9a57-0c1e6d3f8a21")
 
 
 def default_id() -> str:
-    return str(uuid.uuid4())[:-8] + _DEFAULT_SUFFIX
+    return str(uuid.uuid4())[:-8] + DEFAULT_SUFFIX
 
 
 def default_uuid() -> uuid.UUID:
@@ -20,7 +20,7 @@ def default_uuid() -> uuid.UUID:
 
 
 def is_default(value: object) -> bool:
-    return str(value).endswith(_DEFAULT_SUFFIX)
+    return str(value).endswith(DEFAULT_SUFFIX)
 
 
 def derived_id(*parts: str | bytes) -> str:

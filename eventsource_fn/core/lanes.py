@@ -15,6 +15,10 @@ from .feed import Job
 # Handlers that never wait would otherwise keep heartbeats and timers from running.
 _LONGEST_TURN = 0.005
 
+_FINISHED = object()
+
+Steps = Generator[Any, Any, None]
+
 
 class Lanes:
     """A few tasks drain the jobs. Another starts only when those that exist are all waiting."""
@@ -26,7 +30,7 @@ class Lanes:
         self._taken: dict[Hashable, deque[Job]] = {}  # each key in use, and who waits for it
         self._tasks: set[asyncio.Task[None]] = set()
         self._has_spare = False  # a task that has yet to start
-        self._running = 0
+        self._running = 0  # jobs that are in the middle of a wait
         self._is_alone = False
 
     @property
@@ -40,14 +44,15 @@ class Lanes:
                 self._taken[key].append(job)
                 return False
             self._taken[key] = deque()
-        self.resume(job)
+        self._ready.append(job)
+        if not self._has_spare:
+            self._add_task()
         return True
 
     def resume(self, job: Job) -> None:
         """Queue a job that holds its key."""
         self._ready.append(job)
-        if not self._has_spare:
-            self._add_task()
+        self._add_task()
 
     def release(self, job: Job) -> None:
         if (key := job.key) is not None:
@@ -60,7 +65,7 @@ class Lanes:
         return self._taken.get(job.key, ())
 
     def _add_task(self) -> None:
-        if len(self._tasks) < self._concurrency:
+        if self._ready and not self._has_spare and len(self._tasks) < self._concurrency:
             self._has_spare = True
             self._tasks.add(asyncio.get_running_loop().create_task(self._drain()))
 
@@ -68,49 +73,48 @@ class Lanes:
         self._has_spare = False
         task = asyncio.current_task()
         assert task
-        ready = self._ready
-        turn_ends = time.monotonic() + _LONGEST_TURN
+        ready, now = self._ready, time.monotonic
+        turn_ends = now() + _LONGEST_TURN
         try:
             while ready and not self._is_alone and not task.cancelling():
                 if ready[0].runs_alone and self._running:
                     return  # The last task to finish its job will take this one.
                 job = ready.popleft()
-                self._is_alone = job.runs_alone
-                if ready and not self._has_spare:
-                    self._add_task()
                 job.task = task
-                self._running += 1
-                try:
-                    await _in_context(job.feed.context.copy(), self._run(job))
-                finally:
-                    self._running -= 1
-                    self._is_alone = False
-                    job.task = None
-                if time.monotonic() > turn_ends:
+                # Each job has context variables of its own, without the cost of a task each.
+                context, steps = job.feed.context.copy(), self._run(job).__await__()
+                if (waiting_for := context.run(next, steps, _FINISHED)) is not _FINISHED:
+                    await self._see_through(job, context, steps, waiting_for)
+                job.task = None
+                if now() > turn_ends:
                     await asyncio.sleep(0)
-                    turn_ends = time.monotonic() + _LONGEST_TURN
+                    turn_ends = now() + _LONGEST_TURN
         finally:
             self._tasks.discard(task)
             # A cancellation meant for one job must not reach the next, so the task is replaced.
-            if task.cancelling() and ready and not self._has_spare:
+            if task.cancelling():
                 self._add_task()
 
-
-@types.coroutine
-def _in_context(
-    context: contextvars.Context, coroutine: Coroutine[Any, Any, None]
-) -> Generator[Any, None, None]:
-    """Keep one message's context variables from the next, without the cost of a task each."""
-    try:
-        waiting_for = context.run(coroutine.send, None)
-        while True:
-            try:
-                yield waiting_for
-            except GeneratorExit:
-                raise
-            except BaseException as error:
-                waiting_for = context.run(coroutine.throw, error)
-            else:
-                waiting_for = context.run(coroutine.send, None)
-    except StopIteration:
-        return
+    @types.coroutine
+    def _see_through(
+        self, job: Job, context: contextvars.Context, steps: Steps, waiting_for: Any
+    ) -> Steps:
+        """Await the rest of a job that has had to wait, every step of it in its context."""
+        self._running += 1
+        self._is_alone = job.runs_alone
+        self._add_task()
+        try:
+            while True:
+                try:
+                    yield waiting_for
+                except GeneratorExit:
+                    raise
+                except BaseException as error:
+                    waiting_for = context.run(steps.throw, error)
+                else:
+                    waiting_for = context.run(steps.send, None)
+        except StopIteration:
+            return
+        finally:
+            self._running -= 1
+            self._is_alone = False

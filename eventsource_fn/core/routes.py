@@ -10,13 +10,18 @@ import msgspec
 from .errors import ConfigurationError
 from .events import UNNAMED, Event, RawEvent, Tick, wire_name
 from .handlers import Handler
+from .ids import default_id
 
 
 class Route(msgspec.Struct, frozen=True):
+    name: str
     cls: type[Event]
     decode: Callable[[bytes], Any]
     handlers: tuple[Handler, ...]
     names: tuple[str, ...]
+
+
+Shortcut = tuple[Callable[[bytes], Any], dict[type[Event], Route]]
 
 
 class Routes:
@@ -26,6 +31,7 @@ class Routes:
         self.ignored: set[str] = set()
         self._default = [default_event] if default_event else []
         self._by_name: dict[str, Route] | None = None
+        self.shortcut: Shortcut | None = None
 
     def add(self, handler: Handler) -> None:
         if handler.name in self.handlers or handler.name in self.jobs:
@@ -39,22 +45,34 @@ class Routes:
             raise ConfigurationError(f"{handler.name} takes a Tick: register it with @app.schedule")
         self._classes([*self.handlers.values(), handler])
         self.handlers[handler.name] = handler
-        self._by_name = None
+        self._by_name = self.shortcut = None
 
     def by_name(self) -> dict[str, Route]:
         # Built on first use, when the subclasses of handled classes have all been defined.
         if self._by_name is None:
             classes = self._classes(self.handlers.values())
-            self._by_name = {name: self.route(cls) for name, cls in classes.items()}
+            self._by_name = {name: self._route(cls) for name, cls in classes.items()}
         return self._by_name
 
-    def route(self, cls: type[Event]) -> Route:
+    def build_shortcut(self) -> Shortcut:
+        """One decoder for the handled classes whose default id can be told from a given one."""
+        routes = [it for it in self.by_name().values() if it.handlers and _has_our_id(it.cls)]
+        tag_field = routes[0].cls.__struct_config__.tag_field if routes else None
+        by_class = {it.cls: it for it in routes if it.cls.__struct_config__.tag_field == tag_field}
+        # With a single class, msgspec would accept a message that names no type.
+        union = msgspec.defstruct("Nothing", [], tag=UNNAMED, tag_field=tag_field)
+        for cls in by_class:
+            union |= cls  # type: ignore[assignment]
+        self.shortcut = msgspec.json.Decoder(union, strict=False).decode, by_class
+        return self.shortcut
+
+    def _route(self, cls: type[Event]) -> Route:
         handlers = self.handlers_of(cls)
         try:
             decode = msgspec.json.Decoder(cls, strict=False).decode
         except (TypeError, NameError) as error:
             raise ConfigurationError(f"{cls.__name__} cannot be decoded: {error}") from None
-        return Route(cls, decode, handlers, tuple(handler.name for handler in handlers))
+        return Route(wire_name(cls), cls, decode, handlers, tuple(each.name for each in handlers))
 
     def handlers_of(self, cls: type[Event]) -> tuple[Handler, ...]:
         found = (h for h in self.handlers.values() if issubclass(cls, h.event_classes))
@@ -72,6 +90,10 @@ class Routes:
                     f"{cls.__qualname__} are both {wire_name(cls)!r} on the wire: give one a tag="
                 )
         return classes
+
+
+def _has_our_id(cls: type[Event]) -> bool:
+    return msgspec.structs.fields(cls)[0].default_factory is default_id
 
 
 def _family(cls: type[Event]) -> Iterator[type[Event]]:

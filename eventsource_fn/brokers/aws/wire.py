@@ -23,9 +23,10 @@ Attributes = dict[str, dict[str, Any]]
 
 _MOST_ATTRIBUTES = 10
 _SENT_HEADERS = ("event_type", "event_id", "traceparent", "tracestate", "baggage")
-_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
-_FIFO_ID = re.compile(r"[!-~]{1,128}")
-_ATTRIBUTE_NAME = re.compile(r"(?!aws\.|amazon\.)[\w-]+(\.[\w-]+)*", re.ASCII | re.IGNORECASE)
+# Compiled on first use, which a Lambda function's cold start seldom reaches.
+_NOT_XML = "[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
+_FIFO_ID = r"[!-~]{1,128}"
+_ATTRIBUTE_NAME = r"(?ai)(?!aws\.|amazon\.)[\w-]+(\.[\w-]+)*"
 
 # JSON: the cause, the attributes that found no room of their own, and how the body is encoded.
 _DETAILS = "dlq_details"
@@ -53,7 +54,7 @@ def source_of(name: str) -> Source:
 
 
 def entry_of(message: Message, is_fifo: bool) -> Entry:
-    text = _NOT_XML.sub(lambda found: f"\\u{ord(found[0]):04x}", message.body.decode())
+    text = re.sub(_NOT_XML, lambda found: f"\\u{ord(found[0]):04x}", message.body.decode())
     sent = {name: message.headers[name] for name in _SENT_HEADERS if name in message.headers}
     entry = {"MessageBody": text, "MessageAttributes": _attributes(sent)}
     if is_fifo:
@@ -202,7 +203,7 @@ def _with_details(original: Attributes, shown: Attributes, details: _Details) ->
 
 def _attributes(headers: Mapping[str, str]) -> Attributes:
     return {
-        name: {"DataType": "String", "StringValue": _NOT_XML.sub(lambda c: printable(c[0]), value)}
+        name: {"DataType": "String", "StringValue": re.sub(_NOT_XML, lambda c: printable(c[0]), value)}
         for name, value in headers.items()
         if value
     }
@@ -214,12 +215,12 @@ def _value_of(attribute: dict[str, Any]) -> str | bytes:
 
 
 def _is_attribute_name(name: str) -> bool:
-    return len(name) <= 256 and _ATTRIBUTE_NAME.fullmatch(name) is not None
+    return len(name) <= 256 and re.fullmatch(_ATTRIBUTE_NAME, name) is not None
 
 
 def _as_message_body(body: bytes) -> tuple[str, bool]:
     with suppress(UnicodeDecodeError):
-        if (text := body.decode()) and not _NOT_XML.search(text):
+        if (text := body.decode()) and not re.search(_NOT_XML, text):
             return text, False
     return b64encode(body).decode() or "====", True  # SQS takes no empty body.
 
@@ -233,4 +234,4 @@ def _fifo_fields(group_id: str | None, is_fifo: bool) -> Entry:
 
 
 def _fifo_id(text: str) -> str:
-    return text if _FIFO_ID.fullmatch(text) else derived_id(text)
+    return text if re.fullmatch(_FIFO_ID, text) else derived_id(text)

@@ -14,7 +14,7 @@ from ...brokers.aws.wire import Received, headers_of
 from ...brokers.letters import as_text
 from ...core.app import App
 from ...core.ids import derived_id
-from ...core.messages import Delivery, Source
+from ...core.messages import NO_HEADERS, Delivery, Source
 from ...core.text import describe, line
 
 Record = dict[str, Any]
@@ -99,7 +99,8 @@ def _sqs(payload: Record, group: str) -> Batch:
         delivery = Delivery(
             record["body"].encode("utf-8", "surrogatepass"),
             record["messageId"],
-            attempt=int(system.get("ApproximateReceiveCount", 1)),
+            NO_HEADERS,
+            int(system.get("ApproximateReceiveCount", 1)),
         )
         if is_fifo or record.get("messageAttributes"):
             attributes = {

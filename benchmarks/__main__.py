@@ -1,0 +1,32 @@
+"""python -m benchmarks [lambda] [redis] [rabbitmq] [kafka] [--rounds N]"""
+
+import argparse
+import compileall
+import os
+import platform
+from importlib.metadata import version
+
+from . import brokers, functions
+from .contest import ROOT
+
+SUITES = ("lambda", "redis", "rabbitmq", "kafka")
+PEERS = ("aws-lambda-powertools", "faststream", "redis", "aio-pika", "aiokafka")
+
+parser = argparse.ArgumentParser(prog="benchmarks")
+parser.add_argument("suites", nargs="*", metavar="|".join(SUITES), default=SUITES)
+parser.add_argument("--rounds", type=int, default=5)
+options = parser.parse_args()
+if unknown := set(options.suites).difference(SUITES):
+    parser.error(f"no suite is named {unknown.pop()}")
+
+# pip has compiled the peers.
+for package in ("eventsource_fn", "benchmarks"):
+    compileall.compile_dir(ROOT / package, quiet=1)
+print(f"Python {platform.python_version()}, {os.cpu_count()} cores, medians of {options.rounds} rounds")
+print(", ".join(f"{name} {version(name)}" for name in PEERS))
+for suite in options.suites:
+    print(f"\n{suite}")
+    if suite == "lambda":
+        functions.run(options.rounds)
+    else:
+        brokers.run(suite, options.rounds)

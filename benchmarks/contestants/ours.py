@@ -1,0 +1,13 @@
+from decimal import Decimal
+
+from eventsource_fn import Event
+
+
+class Order(Event):
+    order_id: str
+    quantity: int
+    total: Decimal
+
+    @classmethod
+    def numbered(cls, number):
+        return cls(order_id=f"A-{number}", quantity=number, total=Decimal("19.90"))
