@@ -88,6 +88,8 @@ def run(kind, rounds):
     rates("5 % fail once, and wait 1 s", "failing", "ours", "none fails")
     rates(f"backlog of {count * 10:,}", "backlog", "ours", f"of {count:,}:", 0.8)
     peak = found["backlog"]["peak_mb"]
-    row("peak memory under that backlog", f"{peak:.0f} MB", f"limit {MOST_MB} MB", MOST_MB / peak, 1)
+    row(
+        "peak memory under that backlog", f"{peak:.0f} MB", f"limit {MOST_MB} MB", MOST_MB / peak, 1
+    )
     ours, bare = (found[name]["latency_ms"] for name in ("paced", "paced_bare"))
     row("publish to handler, idle", f"{ours:.2f} ms", f"bare loop {bare:.2f} ms", bare / ours)

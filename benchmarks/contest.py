@@ -48,5 +48,7 @@ def medians(rounds, **contestants):
 
 
 def row(work, ours, peer, ratio, target=None):
-    verdict = "" if target is None else f"target {target:g}x: {'met' if ratio >= target else 'MISSED'}"
+    verdict = (
+        "" if target is None else f"target {target:g}x: {'met' if ratio >= target else 'MISSED'}"
+    )
     print(f"  {work:38} {ours:>12}  {peer:28} {ratio:6.2f}x  {verdict}".rstrip(), flush=True)

@@ -34,6 +34,8 @@ def run(rounds):
                 return result_of(process, size * (repeats + 1))
 
             names = ("ours_lambda", "powertools")
-            found = medians(rounds * (1 if repeats else 3), **{n: functools.partial(compete, n) for n in names})
+            found = medians(
+                rounds * (1 if repeats else 3), **{n: functools.partial(compete, n) for n in names}
+            )
         ours, theirs = (found[name]["seconds"] * 1000 for name in names)
         row(work, f"{ours:.2f} ms", f"Powertools {theirs:.2f} ms", theirs / ours, target)

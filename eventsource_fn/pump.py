@@ -29,6 +29,7 @@ class Pump:
         self._bytes = 0
         self._typical_size = 1
         self._acks: list[Delivery] = []
+        self._unacked = 0  # finished, whether still in `_acks` or on their way
         self._has_acks = asyncio.Event()
         self._flushing = asyncio.Lock()
         self._changed = asyncio.Event()
@@ -40,15 +41,16 @@ class Pump:
 
     @property
     def has_acks(self) -> bool:
-        return bool(self._acks) or self._flushing.locked()
+        return self._unacked > 0
 
     @property
     def room(self) -> int:
         """How many deliveries to ask for."""
-        if not self._sizes:
-            return max(min(self._consumer.capacity, _MOST_BYTES_IN_HAND // self._typical_size), 1)
+        capacity = self._consumer.capacity
+        # Finished ones give up their places at once, so that a read and an ack travel together.
+        by_count = capacity - len(self._sizes) + min(self._unacked, capacity)
         by_bytes = (_MOST_BYTES_IN_HAND - self._bytes) // self._typical_size
-        return max(min(self._consumer.capacity - len(self._sizes), by_bytes), 0)
+        return max(min(by_count, by_bytes), 0 if self._sizes else 1)
 
     async def fetch(self) -> list[Delivery]:
         self._changed.clear()
@@ -66,6 +68,7 @@ class Pump:
             if not self._acks:
                 self._has_acks.set()
             self._acks.append(verdict.delivery)
+            self._unacked += 1
         elif outcome is Outcome.HELD or not verdict.is_in_place:
             self._forget([verdict.delivery])
         else:
@@ -96,6 +99,7 @@ class Pump:
             except asyncio.CancelledError:
                 self._acks = batch + self._acks
                 raise
+            self._unacked -= len(batch)
             self._forget(batch)
 
     async def keep_renewing(self) -> None:

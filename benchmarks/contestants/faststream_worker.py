@@ -35,7 +35,9 @@ else:
 
         # Its default, which commits on a timer whatever the handler does, is its fastest.
         broker = KafkaBroker(url.removeprefix("kafka://"), logger=None)
-        subscriber = broker.subscriber(f"{prefix}.stream", group_id=prefix, auto_offset_reset="earliest")
+        subscriber = broker.subscriber(
+            f"{prefix}.stream", group_id=prefix, auto_offset_reset="earliest"
+        )
 
     prepare = broker.connect
 

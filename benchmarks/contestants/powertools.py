@@ -26,7 +26,10 @@ async def coroutine(record):
 
 function = {"plain": plain, "waits": waits, "async": coroutine}[os.environ["STYLE"]]
 if function is coroutine:
-    processor, process = batch.AsyncBatchProcessor(batch.EventType.SQS), batch.async_process_partial_response
+    processor, process = (
+        batch.AsyncBatchProcessor(batch.EventType.SQS),
+        batch.async_process_partial_response,
+    )
 else:
     processor, process = batch.BatchProcessor(batch.EventType.SQS), batch.process_partial_response
 

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from ..core.errors import NO_HANDLER
-from ..core.messages import Cause, Outcome, Verdict, details
+from ..core.messages import Cause, Verdict, details
 from ..core.text import describe, line
 from .terminal import Terminal
 from .tracebacks import place_of, user_traceback
@@ -25,7 +25,7 @@ _MOST_KINDS = 1_000  # of errors and skipped types, so that a long run's memory 
 class Report:
     def __init__(self, terminal: Terminal, *, as_json: bool, quiet: bool) -> None:
         self.terminal = terminal
-        self.counts: Counter[str] = Counter(dict.fromkeys(_SUMMARY_KEYS, 0))
+        self.counts: dict[str, int] = dict.fromkeys(_SUMMARY_KEYS, 0)
         self.explain: Callable[[Verdict], str] = lambda _: ""
         self.dlq: str | None = None
         self.expected: int | None = None
@@ -46,13 +46,13 @@ class Report:
 
     def attempt(self, verdict: Verdict, outcome: str | None = None) -> None:
         outcome = outcome or verdict.outcome
-        if outcome is Outcome.HELD:
+        if outcome == "held":
             return
-        self.counts[outcome] += 1
+        self.counts[outcome] = self.counts.get(outcome, 0) + 1
         self._emitted += len(verdict.emitted)
-        if outcome is not Outcome.ACKED:
+        if outcome != "acked":
             self._remember(verdict, outcome)
-        if not self._quiet or outcome not in (Outcome.ACKED, Outcome.SKIPPED):
+        if not self._quiet or outcome not in ("acked", "skipped"):
             if self._as_json:
                 self.terminal.write(json.dumps(_record(verdict, outcome)))
             else:
@@ -82,7 +82,7 @@ class Report:
             terminal.table(["dead letters", "error", "handlers"], rows)
 
     def _remember(self, verdict: Verdict, outcome: str) -> None:
-        if outcome is Outcome.SKIPPED:
+        if outcome == "skipped":
             _count(self._skipped, line(verdict.event_type, 80), "(others)")
         elif cause := verdict.cause:
             handlers = ", ".join(dict.fromkeys(each.handler for each in cause.failures))
@@ -135,7 +135,7 @@ class Report:
         return ", ".join(results)
 
     def _show_progress(self, expected: int) -> None:
-        settled = self.counts.total() - self.counts["retry"]
+        settled = sum(self.counts.values()) - self.counts["retry"]
         of = f" of {expected + self._emitted:,}" if expected else ""
         others = [f"{n:,} {_words(key)}" for key, n in self.counts.items() if n and key != "acked"]
         self.terminal.progress(", ".join([f"{settled:,}{of} settled", *others]))

@@ -1,6 +1,7 @@
 """TLS, logins, and what a user sees when a connection cannot be made."""
 
 import asyncio
+import socket
 import ssl
 
 import pytest
@@ -81,10 +82,12 @@ async def test_an_unreachable_server(scheme):
 
 @pytest.mark.parametrize("scheme", ["redis", "amqp", "kafka"])
 async def test_a_server_that_never_answers(scheme):
-    with servers.socket.create_server((HOST, 0)) as silent:
-        with pytest.raises(BrokerError, match="no answer in time"):
-            async with Publisher(f"{scheme}://{HOST}:{silent.getsockname()[1]}"):
-                pass
+    with (
+        socket.create_server((HOST, 0)) as silent,
+        pytest.raises(BrokerError, match="no answer in time"),
+    ):
+        async with Publisher(f"{scheme}://{HOST}:{silent.getsockname()[1]}"):
+            pass
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_its_text_names_every_handler_within_a_kilobyte():
     assert all(f"handler{n}: ValueError" in text for n in range(12))
 
 
-class Unprintable(Exception):
+class UnprintableError(Exception):
     def __str__(self):
         raise RuntimeError
 
@@ -79,7 +79,7 @@ class Unprintable(Exception):
         GeneratorExit(),
         StopIteration(),
         ValueError("\udc80"),
-        Unprintable(),
+        UnprintableError(),
     ],
     ids=lambda error: type(error).__name__,
 )

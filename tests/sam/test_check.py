@@ -145,7 +145,9 @@ Resources:
     Properties:
       Environment: {Variables: {OTHER: 1}}
       Events:
-        Own: {Type: SQS, Properties: {Queue: !Sub "${Queue.Arn}", FunctionResponseTypes: [ReportBatchItemFailures]}}
+        Own:
+          Type: SQS
+          Properties: {Queue: !Sub "${Queue.Arn}", FunctionResponseTypes: [ReportBatchItemFailures]}
         Foreign: {Type: SQS, Properties: {Queue: !ImportValue theirs}}
         Topic: {Type: SNS, Properties: {Topic: !Ref Theirs, SqsSubscription: true}}
         Files: {Type: S3, Properties: {Bucket: !Ref Theirs}}

@@ -203,7 +203,10 @@ def _with_details(original: Attributes, shown: Attributes, details: _Details) ->
 
 def _attributes(headers: Mapping[str, str]) -> Attributes:
     return {
-        name: {"DataType": "String", "StringValue": re.sub(_NOT_XML, lambda c: printable(c[0]), value)}
+        name: {
+            "DataType": "String",
+            "StringValue": re.sub(_NOT_XML, lambda c: printable(c[0]), value),
+        }
         for name, value in headers.items()
         if value
     }

@@ -48,17 +48,13 @@ def delivery_of(stream: str, entry_id: str, fields: Fields) -> Delivery:
     body = fields.get(b"payload")
     if body is None:
         body = _fields_as_body(fields)
-    return Delivery(body, entry_id, headers, receipt=Entry(fields), origin=stream)
-
-
-class Entry(Fields):
-    """The fields of a delivery that came from Redis, as opposed to another source's receipt."""
+    return Delivery(body, entry_id, headers, 1, None, fields, stream)
 
 
 def dead_letter_fields(delivery: Delivery, cause: Cause, group: str) -> Fields:
     added = _encoded(cause_fields(cause, group))
     added[_RETRY_COUNT] = added[b"dlq_retry_count"]
-    if not isinstance(delivery.receipt, Entry):
+    if not isinstance(delivery.receipt, dict):  # It came from another source.
         return {**_encoded(dict(delivery.headers)), b"payload": delivery.body or b"", **added}
     added |= {_ORIGINAL_ID: delivery.id.encode(), b"dlq_original_stream": delivery.origin.encode()}
     # Where an entry's fields are the event, they may have any name.

@@ -1,0 +1,166 @@
+"""Version 1 of what users store, written out by hand. Add samples here; never change one."""
+
+import json
+from base64 import b64encode
+
+import aio_pika
+import boto3
+import pytest
+import redis
+from aiokafka import AIOKafkaProducer
+
+from eventsource_fn import App, Context
+from eventsource_fn.testing import deliver
+from tests.support.buses import unique
+from tests.support.orders import Order, Shipped, make_app, order
+
+BODY = b'{"event_type":"Order","event_id":"e-1","occurred_at":"2026-12-31T06:00:00Z","fails":0}'
+FAILURES = '[{"handler":"charge","error_type":"ValueError","message":"no funds"}]'
+CAUSE = {
+    "dlq_reason": "max_retries_exceeded",
+    "dlq_error_type": "ValueError",
+    "dlq_error_message": "no funds",
+    "dlq_failures": FAILURES,
+    "dlq_retry_count": "3",
+    "dlq_timestamp": "2026-12-31T06:00:07+00:00",
+    "dlq_consumer_group": "orders",
+    "dlq_event_id": "e-1",
+    "dlq_event_type": "Order",
+}
+DEDUPE_KEY = "7aa978fb-99fc-5177-b00b-bf0753f890f4"  # of orders, send_receipt, e-1
+
+
+async def store_in_redis(bus):
+    with redis.Redis.from_url(bus.url) as client:
+        place = {"original_message_id": "1-0", "dlq_original_stream": f"{bus.prefix}:stream"}
+        client.xadd(
+            f"{bus.prefix}:stream_dlq", {"payload": BODY, "retry_count": 3, **CAUSE, **place}
+        )
+
+
+async def store_in_rabbitmq(bus, suffix=".dlq", headers=None):
+    await bus.join()
+    headers = headers or {
+        "x-retry-count": 3,
+        "x-dlq-error-type": "ValueError",
+        "x-dlq-reason": "no funds",
+        "x-dlq-failures": FAILURES,
+        "x-dlq-retry-count": 3,
+        "x-dlq-timestamp": "2026-12-31T06:00:07+00:00",
+        "x-dlq-consumer-group": "orders",
+        "x-dlq-event-id": "e-1",
+        "x-dlq-event-type": "Order",
+        "x-dlq-original-queue": f"{bus.prefix}.orders",
+    }
+    async with await aio_pika.connect(bus.url) as connection:
+        message = aio_pika.Message(BODY, headers=headers, message_id="e-1")
+        await (await connection.channel()).default_exchange.publish(
+            message, f"{bus.prefix}.orders{suffix}"
+        )
+
+
+async def store_in_kafka(bus):
+    topic, headers = f"{bus.prefix}.stream.dlq", [(k, v.encode()) for k, v in CAUSE.items()]
+    async with AIOKafkaProducer(bootstrap_servers=bus.url[8:].partition("?")[0]) as producer:
+        for _ in range(2):
+            await producer.send(topic, BODY, partition=0, headers=headers)
+        marker = [("dlq_settled_by_group", b"orders")]
+        await producer.send(topic, b'{"settled_offsets":[0]}', partition=0, headers=marker)
+
+
+async def store_in_sqs(bus):
+    details = {"cause": CAUSE, "attributes": {"extra": ["String", "x"]}, "base64_body": True}
+    attributes = {"dlq_details": {"DataType": "String", "StringValue": json.dumps(details)}}
+    bus.sqs.send_message(
+        QueueUrl=bus.dlq_url, MessageBody=b64encode(BODY).decode(), MessageAttributes=attributes
+    )
+
+
+@pytest.mark.parametrize("bus", ["redis", "rabbitmq", "kafka", "sqs"], indirect=True)
+async def test_a_dead_letter_opens_whole_and_replays(bus):
+    await globals()[f"store_in_{bus.kind}"](bus)
+    (letter,) = await bus.dead_letters()
+    assert (letter.event_id, letter.event_type, letter.body, letter.attempts) == (
+        "e-1",
+        "Order",
+        BODY,
+        4,
+    )
+    assert (letter.error_type, letter.error_message, letter.handlers) == (
+        "ValueError",
+        "no funds",
+        ("charge",),
+    )
+    assert letter.failed_at.second == 7
+    async with bus.dlq() as dlq:
+        await dlq.replay(all=True)
+    app = make_app()
+    await bus.run(app)
+    assert app.runs == [("e-1", 1)]
+
+
+@pytest.mark.parametrize("bus", ["redis", "rabbitmq"], indirect=True)
+async def test_a_waiting_retry_keeps_its_count(bus):
+    if bus.kind == "rabbitmq":
+        await store_in_rabbitmq(bus, ".retry.50ms", {"x-retry-count": 2})
+    else:
+        stream = f"{bus.prefix}:stream"
+        with redis.Redis.from_url(bus.url) as client:
+            client.xadd(stream, {"payload": BODY}, id="1-0")
+            client.xgroup_create(stream, "orders", "$")
+            client.xclaim(
+                stream,
+                "orders",
+                "waiting-retries",
+                0,
+                ["1-0"],
+                time=1,
+                retrycount=2,
+                force=True,
+                justid=True,
+            )
+            client.hset(f"{stream}:attempts:orders", "1-0", "2 1798696800000")
+    app = make_app()
+    await bus.run(app)
+    assert app.runs == [("e-1", 3)]
+
+
+@pytest.mark.parametrize("store", ["redis", "dynamodb"])
+async def test_a_dedupe_record_still_counts(make_bus, moto, store):
+    bus, app, table = make_bus("redis"), App("orders"), unique()
+    if store == "redis":
+        with redis.Redis.from_url(bus.url) as client:
+            client.set(f"eventsource-fn:dedupe:{DEDUPE_KEY}", "done")
+    else:
+        client = boto3.client("dynamodb")
+        client.create_table(
+            TableName=table,
+            BillingMode="PAY_PER_REQUEST",
+            KeySchema=[{"AttributeName": "id", "KeyType": "HASH"}],
+            AttributeDefinitions=[{"AttributeName": "id", "AttributeType": "S"}],
+        )
+        item = {"id": {"S": DEDUPE_KEY}, "holder": {"S": "done"}, "expires_at": {"N": "9999999999"}}
+        client.put_item(TableName=table, Item=item)
+
+    @app.handler(dedupe=True)
+    async def send_receipt(event: Order): ...
+
+    log = await bus.run(
+        app, BODY, dedupe_store=bus.url if store == "redis" else f"dynamodb://{table}"
+    )
+    assert log.verdicts[0].deduped == ("send_receipt",)
+
+
+def test_derived_ids_stay_the_same():
+    app, keys = App("orders"), []
+
+    @app.handler
+    def ship(event: Order, ctx: Context):
+        ctx.emit(Shipped(order="A-1"))
+
+    @app.handler
+    def send_receipt(event: Order, ctx: Context):
+        keys.append(ctx.idempotency_key)
+
+    assert deliver(app, order("e-1")).emitted[0].event_id == "912cb8d0-ff9b-55ce-975c-9ed4e088d38f"
+    assert keys == [DEDUPE_KEY]
