@@ -22,9 +22,7 @@ if unknown := set(options.suites).difference(SUITES):
 # pip has compiled the peers.
 for package in ("eventsource_fn", "benchmarks"):
     compileall.compile_dir(ROOT / package, quiet=1)
-print(
-    f"Python {platform.python_version()}, {os.cpu_count()} cores, medians of {options.rounds} rounds"
-)
+print(f"Python {platform.python_version()}, {os.cpu_count()} cores, medians of {options.rounds}")
 print(", ".join(f"{name} {version(name)}" for name in PEERS))
 for suite in options.suites:
     print(f"\n{suite}")

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 TLS_OPTIONS = ("cafile", "certfile", "keyfile")
 
-_SECRET_OPTION = r"(?i)([?&][^=&]*(?:password|secret|token)[^=&]*=)[^&]*"
+_HIDDEN_OPTION = r"(?i)([?&][^=&]*(?:password|secret|token)[^=&]*=)[^&]*"
 
 
 class Address:
@@ -39,7 +39,7 @@ class Address:
         self._secrets = [password, self.password, self.options.get("password")]
         shown_login = (f"{user}:***@" if ":" in login else "***@") if login else ""
         shown = f"{scheme}{has_scheme}{shown_login}{rest}"
-        self._shown = line(re.sub(_SECRET_OPTION, r"\1***", shown), 300)
+        self._shown = line(re.sub(_HIDDEN_OPTION, r"\1***", shown), 300)
 
     def __repr__(self) -> str:
         return self._shown
