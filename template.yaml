@@ -265,8 +265,14 @@ Resources:
   FailedBatches:
     Type: AWS::S3::Bucket
     Condition: HasStream
+    DependsOn: AlarmTopicPolicy
     DeletionPolicy: Retain
     UpdateReplacePolicy: Retain
+    Properties:
+      NotificationConfiguration:
+        TopicConfigurations:
+          - Event: s3:ObjectCreated:*
+            Topic: !Ref AlarmTopic
 
   AlarmTopic:
     Type: AWS::SNS::Topic
@@ -275,6 +281,22 @@ Resources:
         - HasAlarmEmail
         - [{ Protocol: email, Endpoint: !Ref AlarmEmail }]
         - !Ref AWS::NoValue
+
+  AlarmTopicPolicy:
+    Type: AWS::SNS::TopicPolicy
+    Properties:
+      Topics: [!Ref AlarmTopic]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Principal:
+              Service: [cloudwatch.amazonaws.com, s3.amazonaws.com]
+            Action: sns:Publish
+            Resource: !Ref AlarmTopic
+            Condition:
+              StringEquals:
+                aws:SourceAccount: !Ref AWS::AccountId
 
   DeadLettersAlarm:
     Type: AWS::CloudWatch::Alarm

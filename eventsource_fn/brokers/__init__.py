@@ -43,6 +43,9 @@ EMULATIONS = {
     "sqs": "aws.emulation.SqsEmulation",
 }
 
+PUBLISH_SCHEMES = (*_SENDERS, *_TLS_SCHEMES)
+DEAD_LETTER_SCHEMES = (*_DEAD_LETTER_QUEUES, *_TLS_SCHEMES)
+
 
 def settings_for(url: str, prefix: str | None = None, **others: Any) -> Settings:
     address = Address(url)

@@ -64,6 +64,8 @@ def invoke(
             if as_json:
                 report.summary()
             raise_unless_done(verdicts)
+            if dead_lettered := [failure for each in verdicts for failure in each.failures]:
+                raise HandlerDispatchError(dead_lettered)
         except (HandlerDispatchError, asyncio.CancelledError) as error:
             report.terminal.note(f"error: {str(error) or 'stopped before it had finished'}")
             raise click.exceptions.Exit(1) from None

@@ -11,8 +11,8 @@ from cronsim import CronSim, CronSimError
 
 from .errors import ConfigurationError
 
-_ALL_DAYS = frozenset(range(1, 32))
-_ALL_WEEKDAYS: frozenset[Any] = frozenset(range(7))
+ALL_DAYS = frozenset(range(1, 32))
+ALL_WEEKDAYS: frozenset[Any] = frozenset(range(7))
 
 
 class CronFields(msgspec.Struct, frozen=True):
@@ -42,7 +42,7 @@ class Schedule:
         self.timezone = timezone
         try:
             self.zone = UTC if timezone == "UTC" else ZoneInfo(timezone)
-        except (ZoneInfoNotFoundError, ValueError, OSError):
+        except (ZoneInfoNotFoundError, ValueError, TypeError, OSError):
             raise ConfigurationError(
                 f"unknown time zone {timezone!r}: use an IANA name such as 'Europe/Berlin'"
             ) from None
@@ -59,8 +59,8 @@ class Schedule:
             d % 7 if isinstance(d, int) else (d[0] % 7, d[1]) for d in cron.weekdays
         )
         either_day = not cron.day_and
-        if either_day and (days >= _ALL_DAYS or weekdays >= _ALL_WEEKDAYS):
-            days, weekdays, either_day = _ALL_DAYS, _ALL_WEEKDAYS, False
+        if either_day and (days >= ALL_DAYS or weekdays >= ALL_WEEKDAYS):
+            days, weekdays, either_day = ALL_DAYS, ALL_WEEKDAYS, False
         minutes, hours, months = map(frozenset, (cron.minutes, cron.hours, cron.months))
         return CronFields(minutes, hours, days, months, weekdays, either_day)
 

@@ -39,23 +39,30 @@ def find_tick(
 
 
 def job_of_schedule(jobs: Mapping[str, Handler], schedule_name: str, instant: datetime) -> str:
-    """The job that the schedule is named after, or else the only one that is due at `instant`."""
+    """For a schedule that tells only its own name and the time."""
     schedule_name = schedule_name.rpartition("/")[2]
-    if named := job_named_in(jobs, schedule_name):
-        return named
     due = [n for n, job in jobs.items() if job.schedule and job.schedule.latest(instant) == instant]
-    if len(due) != 1:
-        raise NoHandlerError(
-            f"cannot tell which job the schedule '{line(schedule_name)}' is for: "
-            f"put one of {', '.join(jobs) or 'the jobs, of which this app has none,'} in its name"
-        )
-    return due[0]
+    if job := choose_job(list(jobs), schedule_name, due):
+        return job
+    raise NoHandlerError(
+        f"cannot tell which job the schedule '{line(schedule_name)}' is for: name it exactly as "
+        f"the job; this app has {', '.join(jobs) or 'none'}"
+    )
 
 
-def job_named_in(jobs: Mapping[str, Handler], text: str) -> str | None:
-    """`expire_carts` is in `prod-ExpireCarts-X1`."""
-    return max((name for name in jobs if _letters(name) in _letters(text)), key=len, default=None)
+def choose_job(jobs: list[str], schedule_name: str, due: list[str]) -> str | None:
+    """None rather than a guess: generated names also hold the stack's and the function's."""
+    words = _words(schedule_name)
+    runs = {"".join(words[a:b]) for b in range(len(words) + 1) for a in range(b)}
+    spelled = {job: "".join(_words(job)) for job in jobs}
+    exact = [job for job in jobs if spelled[job] == "".join(words)]
+    named = [job for job in jobs if spelled[job] in runs]
+    # Where both `expire` and `expire_carts` are named, only the longer one is meant.
+    named = [a for a in named if not any(a != b and spelled[a] in spelled[b] for b in named)]
+    found = exact or [job for job in named if job in due] or named + due
+    return found[0] if len(found) == 1 else None
 
 
-def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).lower()
+def _words(name: str) -> list[str]:
+    """`prod-ExpireCarts` has three."""
+    return re.findall(r"[^\W_]+", re.sub("(?<=[a-z0-9])(?=[A-Z])", " ", name[:256]).lower())

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 import msgspec
 
 from ..brokers.letters import whole_number
+from ..core.events import Tick
 from ..core.ids import default_id
 from ..core.messages import DONE, Delivery, Source
 from ..core.text import describe
@@ -116,9 +117,9 @@ def _scheduled(host: Host, headers: dict[str, str], body: bytes) -> Delivery:
     if body.strip() in (b"", b"{}"):
         job = job_of_schedule(host.app.routes.jobs, name, instant or datetime.now().astimezone())
     else:
-        try:
-            job = msgspec.json.decode(body, type=TickRequest).job
-        except ValueError:
+        tick = host.app.decoder.decode(delivery)[0].event
+        if not isinstance(tick, Tick):
             return delivery
+        job = tick.job
     delivery.body = msgspec.json.encode(TickRequest(job, instant))
     return delivery

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from ..core.app import App
 from ..core.errors import ConfigurationError
 from ..runtimes.aws import PARTIAL_BATCH
 from ..runtimes.host import DEAD_LETTERS
-from ..stores import VARIABLE as DEDUPE_STORE
 from .findings import Finding, UnresolvedError, known, number
-from .functions import Trigger, functions_of
+from .functions import functions_of
 from .jobs import check_jobs
 from .queues import Queue, declared_partial, reports_failures
-from .template import Link, Template, dig
+from .template import Template, dig
+from .triggers import Trigger, triggers_of
+from .variables import URL_SCHEMES, check_variable
 
 Rule = Callable[[App, Trigger], Iterator[Finding]]
 
@@ -25,11 +25,12 @@ def check_template(app: App, template: Template, chosen: str | None) -> tuple[li
     triggers: list[Trigger] = []
     functions = functions_of(template, chosen)
     for function in functions:
-        triggers += function.triggers()
-        if app.dedupe_handlers and not function.variable(DEDUPE_STORE):
-            problem = f"{app.dedupe_handlers[0]} has dedupe but no store, so every event fails"
-            fix = f"set the variable {DEDUPE_STORE} to dynamodb://table"
-            findings.append(Finding("loss", function.name, problem, fix))
+        triggers += triggers_of(function)
+        for name in URL_SCHEMES:
+            try:
+                findings += check_variable(app, function, name)
+            except UnresolvedError as error:
+                findings.append(error.finding(function.name))
     if not triggers:
         problem = "nothing in this template triggers it"
         findings.append(
@@ -78,6 +79,9 @@ def _redrive(app: App, trigger: Trigger) -> Iterator[Finding]:
             f"add a RedrivePolicy with a DLQ and a maxReceiveCount of {attempts + 1} or more",
         )
         return
+    if str(trigger.function.variable(DEAD_LETTERS)).partition("?")[0] == f"sqs://{queue.name}":
+        problem = f"{DEAD_LETTERS} names the queue itself, so a failing message circles for ever"
+        yield Finding("loss", queue.name, problem, "name its DLQ there")
     if queue.max_receives <= attempts:
         yield Finding(
             "loss",
@@ -113,7 +117,8 @@ def _visibility(app: App, trigger: Trigger) -> Iterator[Finding]:
 
 
 def _on_failure(app: App, trigger: Trigger) -> Iterator[Finding]:
-    if not _is_own_queue(trigger) and not known(trigger.function.on_failure, "its destination"):
+    is_direct = not trigger.via_queue and not _is_own_queue(trigger)
+    if is_direct and not known(trigger.function.on_failure, "its destination"):
         yield Finding(
             "loss",
             trigger.function.name,
@@ -136,13 +141,13 @@ def _undeliverable(app: App, trigger: Trigger) -> Iterator[Finding]:
         yield Finding(
             "loss",
             trigger.name,
-            f"it has no {setting}, so an event that cannot be handed to Lambda is dropped",
+            f"it has no {setting}, so an event that cannot be handed over is dropped",
             f"add a {setting} with an SQS queue",
         )
 
 
 def _is_own_queue(trigger: Trigger) -> bool:
-    return trigger.kind == "sns" and dig(trigger.properties, "SqsSubscription") not in (None, False)
+    return not trigger.via_queue and bool(dig(trigger.properties, "SqsSubscription"))
 
 
 def _starting_position(app: App, trigger: Trigger) -> Iterator[Finding]:
@@ -165,20 +170,22 @@ def _expiry(app: App, trigger: Trigger) -> Iterator[Finding]:
         return
     limits = ("MaximumRetryAttempts", "MaximumRecordAgeInSeconds")
     # With a destination, Kafka's mapping stops after ten retries by itself.
-    if trigger.kind != "kafka" and all(
-        number(dig(trigger.properties, k), k, -1) < 0 for k in limits
+    defaults = (10 if trigger.kind == "kafka" else -1, -1)
+    if all(
+        number(dig(trigger.properties, k), k, d) < 0 for k, d in zip(limits, defaults, strict=True)
     ):
         problem = "it retries without limit, so records behind a failing one expire unhandled"
         yield Finding("loss", trigger.name, problem, fix)
-    if _service_of(trigger, dig(failure, "Type") or destination) in ("sqs", "sns"):
+    target = known(dig(failure, "Type") or destination, "its destination")
+    if trigger.function.template.service_of(target) in ("sqs", "sns"):
         problem = "SQS and SNS are sent only a failed record's position, and the record expires"
         yield Finding("loss", trigger.name, problem, fix)
 
 
-def _service_of(trigger: Trigger, value: Any) -> str:
-    value = known(value, "its destination")
-    label = trigger.function.template.type_of(value.resource) if isinstance(value, Link) else value
-    return next((word for word in str(label).lower().split(":")[:3] if word in ("sqs", "sns")), "")
+def _windows(app: App, trigger: Trigger) -> Iterator[Finding]:
+    if number(dig(trigger.properties, "TumblingWindowInSeconds"), "its tumbling window", 0):
+        problem = "tumbling windows are not supported, so every batch fails"
+        yield Finding("loss", trigger.name, problem, "remove TumblingWindowInSeconds")
 
 
 def _broker_dead_letters(app: App, trigger: Trigger) -> Iterator[Finding]:
@@ -202,13 +209,14 @@ def _not_known(app: App, trigger: Trigger) -> Iterator[Finding]:
     yield Finding("unchecked", trigger.name, problem, "look at it by hand")
 
 
-_STREAM: list[Rule] = [_partial_responses, _starting_position, _expiry, _filters]
+_STREAM: list[Rule] = [_partial_responses, _starting_position, _expiry, _windows, _filters]
 _PUSHED: list[Rule] = [_on_failure, _undeliverable]
+_ONLY_INVOKED: list[Rule] = [_on_failure]
 _RULES: dict[str, list[Rule]] = {
     "sqs": [_partial_responses, _redrive, _visibility, _filters],
     **dict.fromkeys(("kinesis", "dynamodb", "kafka", "stream"), _STREAM),
     **dict.fromkeys(("sns", "rule", "schedule"), _PUSHED),
-    "s3": [_on_failure],
+    **dict.fromkeys(("s3", "permission"), _ONLY_INVOKED),
     "mq": [_broker_dead_letters, _filters],
     "other": [_not_known],
 }

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..core.errors import ConfigurationError
-from ..core.schedules import CronFields, Schedule
+from ..core.schedules import ALL_DAYS, ALL_WEEKDAYS, CronFields, Schedule
 
 _WEEKDAYS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
 _LAST, _LAST_WEEKDAY = -1000, -1001  # as cronsim has them
@@ -15,7 +15,7 @@ _LAST, _LAST_WEEKDAY = -1000, -1001  # as cronsim has them
 
 def to_aws(fields: CronFields) -> str | None:
     """None if AWS cannot say it in one expression."""
-    has_days, has_weekdays = fields.days != set(range(1, 32)), fields.weekdays != set(range(7))
+    has_days, has_weekdays = fields.days != ALL_DAYS, fields.weekdays != ALL_WEEKDAYS
     is_mixed = not fields.is_plain and len(fields.days if has_days else fields.weekdays) > 1
     if (has_days and has_weekdays) or is_mixed:
         return None

@@ -10,17 +10,18 @@ from datetime import UTC, datetime, timedelta
 from ..core.app import App
 from ..core.events import Tick, wire_name
 from ..core.schedules import Schedule
-from ..core.ticks import job_named_in
+from ..core.ticks import choose_job
 from .cron import from_aws, to_aws
 from .findings import Finding, UnresolvedError, known
-from .functions import Trigger
 from .template import dig, text_of
+from .triggers import Trigger
 
 _UTC_NAMES = ("UTC", "Etc/UTC")
 
 
 def check_jobs(app: App, function: str, triggers: list[Trigger]) -> Iterator[Finding]:
-    unscheduled, level = dict(app.schedules), "loss"
+    unscheduled = dict(app.schedules)
+    is_certain = not any(each.function.template.macros for each in triggers)
     for trigger in (each for each in triggers if each.kind == "schedule"):
         try:
             job = _job_of(app, trigger)
@@ -34,11 +35,11 @@ def check_jobs(app: App, function: str, triggers: list[Trigger]) -> Iterator[Fin
                 fix = f"remove it, or give it the Input {_input('NAME')}"
                 yield Finding("loss", trigger.name, f"it runs {named}, so every tick fails", fix)
         except UnresolvedError as error:
-            level = "unchecked"
+            is_certain = False
             yield error.finding(trigger.name)
     for job, schedule in unscheduled.items():
         yield Finding(
-            "loss" if level == "loss" else "unchecked",
+            "loss" if is_certain else "unchecked",
             function,
             f"the job {job} has no schedule, so it never runs",
             f"add a ScheduleV2 event with {_settings(schedule)} and the Input {_input(job)}",
@@ -60,7 +61,7 @@ def _job_of(app: App, trigger: Trigger) -> str | None:
     name = known(dig(trigger.properties, "Name"), "its Name") or trigger.name
     fields = from_aws(_expression(trigger))
     same = [job for job, schedule in app.schedules.items() if schedule.fields() == fields]
-    return job_named_in(app.routes.jobs, text_of(name)) or (same[0] if len(same) == 1 else "")
+    return choose_job(list(app.schedules), text_of(name), same) or ""
 
 
 def _expression(trigger: Trigger) -> str:
@@ -72,7 +73,9 @@ def _expression(trigger: Trigger) -> str:
 
 def _compare(trigger: Trigger, job: str, schedule: Schedule) -> Iterator[Finding]:
     expression = _expression(trigger)
-    zone = known(dig(trigger.properties, "ScheduleExpressionTimezone"), "its zone") or "UTC"
+    zone = text_of(
+        known(dig(trigger.properties, "ScheduleExpressionTimezone"), "its zone") or "UTC"
+    )
     is_same_zone = zone == schedule.timezone or {zone, schedule.timezone} <= set(_UTC_NAMES)
     if from_aws(expression) != schedule.fields() or not is_same_zone:
         yield Finding(
@@ -87,9 +90,12 @@ def _compare(trigger: Trigger, job: str, schedule: Schedule) -> Iterator[Finding
             f"AWS skips the tick of {skipped:%Y-%m-%d}, whose time the clock change leaves out"
         )
         yield Finding("note", trigger.name, problem, f"move {job} to another hour")
-    state = dig(trigger.properties, "State"), text_of(dig(trigger.properties, "Enabled"))
-    if state[0] == "DISABLED" or state[1] == "false":
-        yield Finding("loss", trigger.name, f"it is disabled, so {job} never runs", "enable it")
+    if not trigger.is_scheduler and "<aws.scheduler." in str(dig(trigger.properties, "Input")):
+        problem = "a rule does not fill in Scheduler's placeholders, so every tick fails"
+        yield Finding("loss", trigger.name, problem, "use a ScheduleV2 event")
+    states = [text_of(known(dig(trigger.properties, key), key)) for key in ("State", "Enabled")]
+    if not trigger.is_on or {"DISABLED", "false"}.intersection(states):
+        yield Finding("loss", trigger.name, f"it is switched off, so {job} never runs", "enable it")
 
 
 def _tick_in_gap(schedule: Schedule) -> datetime | None:

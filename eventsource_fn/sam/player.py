@@ -20,11 +20,13 @@ from ..core.events import Event
 from ..core.messages import DONE, Cause, Delivery, Message, Outcome, Verdict
 from ..runtimes.aws import handler_for
 from ..runtimes.host import Host
+from ..stores import VARIABLE as DEDUPE_STORE
 from ..testing.payloads import lambda_context, sqs_record
 from .findings import UnresolvedError, known, number
-from .functions import Trigger, functions_of
+from .functions import functions_of
 from .queues import Queue, declared_partial, reports_failures
 from .template import Template, Unknown, dig, text_of
+from .triggers import Trigger, triggers_of
 
 # With no redrive policy AWS goes on for days; the play assumes that nothing changes after this.
 _RECEIVES_UNTIL_EXPIRY = 10
@@ -45,7 +47,7 @@ class SqsSetup(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def of(cls, template: Template, chosen: str | None) -> SqsSetup:
         functions = functions_of(template, chosen)
-        triggers = [it for each in functions for it in each.triggers() if it.kind == "sqs"]
+        triggers = [it for each in functions for it in triggers_of(each) if it.kind == "sqs"]
         if not triggers:
             raise ConfigurationError("the template has no SQS trigger to play")
         if len({trigger.function.name for trigger in triggers}) > 1:
@@ -77,7 +79,10 @@ class SqsSetup(msgspec.Struct, frozen=True, kw_only=True):
             reads_partial=reports_failures(trigger),
             dlq=text_of("the DLQ" if isinstance(target, Unknown) else target) if target else None,
             max_receives=queue.max_receives if target else _RECEIVES_UNTIL_EXPIRY,
-            variables={name: _variable(name, value) for name, value in variables.items()},
+            variables={
+                name: _variable(name, value)
+                for name, value in (variables if isinstance(variables, dict) else {}).items()
+            },
         )
 
     def describe(self) -> str:
@@ -114,7 +119,8 @@ class Player:
         self._explanation = ""
         host = Host(app)
         # Nothing may leave the process, whatever the variables name.
-        host.report, host.store = self._hear, MemoryStore()
+        host.report = self._hear
+        host.store = MemoryStore() if setup.variables.get(DEDUPE_STORE) else None
         host.publish = host.publish and _keep_emitted
         host.dead_letter = host.dead_letter and _keep_dead_letter
         self._handler = handler_for(host)

@@ -8,8 +8,8 @@ from typing import Any
 
 from ..runtimes.aws import PARTIAL_BATCH, partial_sources
 from .findings import UnresolvedError, known, number
-from .functions import Trigger
 from .template import Link, Template, Unknown, dig, text_of
+from .triggers import Trigger
 
 _FOUR_DAYS = 345_600
 

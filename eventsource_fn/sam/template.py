@@ -41,7 +41,10 @@ class Template:
         self._document = document
         self._parameters = parameters
         self._assumed = assumed
-        self._resources: dict[str, Any] = document["Resources"]
+        everything = {str(name): each for name, each in document["Resources"].items()}
+        # Loops and includes: only CloudFormation knows the resources that they stand for.
+        self.macros = [name for name in everything if name.startswith("Fn::")]
+        self._resources = {name: it for name, it in everything.items() if name not in self.macros}
         self._conditions: dict[str, Any] = {}
 
     def names_of(self, kind: str) -> list[str]:
@@ -49,6 +52,12 @@ class Template:
 
     def type_of(self, name: str) -> str:
         return str(self._resources[name].get("Type"))
+
+    def service_of(self, value: Any) -> str:
+        """`sqs` for a queue of this template, for its ARN, and for `SQS` itself."""
+        label = self.type_of(value.resource) if isinstance(value, Link) else str(value)
+        words = label.lower().split(":")
+        return words[2] if words[2:] else words[0]
 
     def is_on(self, name: str) -> bool:
         """False only if the resource's condition is known to be false."""
@@ -61,9 +70,10 @@ class Template:
         return Template(self._document, self._parameters, condition) if condition else self
 
     def properties(self, name: str) -> dict[str, Any]:
-        own = self.resolve(self._resources[name].get("Properties") or {})
+        own = self._resources[name].get("Properties") or {}
         if self.type_of(name) == "AWS::Serverless::Function":
-            own = _merged(self.resolve(dig(self._document, "Globals", "Function") or {}), own)
+            own = _merged(dig(self._document, "Globals", "Function") or {}, own)
+        own = self.resolve(own)
         return own if isinstance(own, dict) else {}
 
     def resolve(self, value: Any) -> Any:
@@ -72,12 +82,12 @@ class Template:
         if not isinstance(value, dict):
             is_dynamic = isinstance(value, str) and "{{resolve:" in value
             return Unknown("a dynamic reference") if is_dynamic else value
-        if len(value) == 1 and re.match("Ref$|Condition$|Fn::", str(name := next(iter(value)))):
+        if name := _intrinsic(value):
             try:
                 return self._call(name.removeprefix("Fn::"), value[name])
             except (LookupError, TypeError, ValueError):
                 return Unknown(f"a {name} that cannot be followed")
-        pairs = ((key, self.resolve(item)) for key, item in value.items())
+        pairs = ((str(key), self.resolve(item)) for key, item in value.items())
         return {key: item for key, item in pairs if item is not _NO_VALUE}
 
     def _call(self, function: str, argument: Any) -> Any:
@@ -174,9 +184,14 @@ def _flat(value: Any) -> list[Any]:
     return [leaf for item in value for leaf in _flat(item)] if isinstance(value, list) else [value]
 
 
+def _intrinsic(value: dict[Any, Any]) -> str | None:
+    name = str(next(iter(value), ""))
+    return name if len(value) == 1 and re.match("Ref$|Condition$|Fn::", name) else None
+
+
 def _merged(shared: Any, own: Any) -> Any:
     """SAM's rule for `Globals`: maps merge, lists add up, and anything else is replaced."""
-    if isinstance(shared, dict) and isinstance(own, dict):
+    if all(isinstance(each, dict) and not _intrinsic(each) for each in (shared, own)):
         return shared | {key: _merged(shared.get(key), item) for key, item in own.items()}
     return shared + own if isinstance(shared, list) and isinstance(own, list) else own
 
@@ -204,7 +219,7 @@ def load_template(path: str, overrides: Sequence[str] = ()) -> Template:
     resources = dig(document, "Resources")
     if not isinstance(resources, dict) or not resources:
         raise ConfigurationError(f"{path} is not a SAM template: it has no Resources")
-    if odd := [name for name, each in resources.items() if not isinstance(each, dict)]:
+    if odd := [name for name, each in resources.items() if not _is_resource(name, each)]:
         raise ConfigurationError(f"{path}: cannot read the resource {line(str(odd[0]))}")
     declared = document.get("Parameters")
     declared = declared if isinstance(declared, dict) else {}
@@ -223,6 +238,12 @@ def load_template(path: str, overrides: Sequence[str] = ()) -> Template:
         if "List" in str(dig(declared[name], "Type")):
             parameters[name] = [item.strip() for item in str(value).split(",")]
     return Template(document, parameters)
+
+
+def _is_resource(name: object, value: object) -> bool:
+    if isinstance(value, dict):
+        return isinstance(value.get("Condition", ""), str)
+    return str(name).startswith("Fn::")
 
 
 def _parse(path: str) -> Any:

@@ -12,7 +12,7 @@ from ..core.errors import ConfigurationError
 
 VARIABLE = "EVENTSOURCE_FN_DEDUPE_STORE"
 
-_STORES = {
+SCHEMES = {
     "redis": ("redis", "RedisStore", "redis"),
     "rediss": ("redis", "RedisStore", "redis"),
     "dynamodb": ("dynamodb", "DynamoDBStore", "aws"),
@@ -33,10 +33,10 @@ def open_store(app: App, url: str | None = None, *, emulated: bool = False) -> D
             "to redis://host or dynamodb://table"
         )
     address = Address(url)
-    if address.scheme not in _STORES:
+    if address.scheme not in SCHEMES:
         raise ConfigurationError(
             f"{VARIABLE} must be redis://host or dynamodb://table, not {address}"
         )
-    module, name, extra = _STORES[address.scheme]
+    module, name, extra = SCHEMES[address.scheme]
     store: DedupeStore = getattr(import_with_extra(f"{__name__}.{module}", extra), name)(address)
     return store

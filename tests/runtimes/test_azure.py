@@ -4,6 +4,7 @@ import runpy
 import typing
 from datetime import UTC, datetime, timedelta
 
+import azure.functions as func
 import pytest
 
 from eventsource_fn import App, HandlerDispatchError, Tick
@@ -32,7 +33,10 @@ def test_the_deployable_app_indexes_as_the_worker_demands():
         (binding,) = json.loads(function.get_function_json())["bindings"]
         run = function.get_user_function()
         assert inspect.iscoroutinefunction(run)
-        assert typing.get_type_hints(run).keys() - {"context", "return"} == {binding["name"]}
+        hints = typing.get_type_hints(run)
+        assert hints.keys() - {"context", "return"} == {binding["name"]}
+        converter = func.meta.get_binding_registry().get(binding["type"])
+        assert converter.check_input_type_annotation(hints[binding["name"]])
 
 
 def test_event_hubs_retries_without_limit():
@@ -88,6 +92,11 @@ async def test_a_timer_runs_its_job_only_when_it_is_due_and_fails_with_it():
 def test_sunday_at_half_past_six_in_azures_dialect():
     assert Timer(Schedule("30 6 * * 0", "UTC")).expression == "0 30 6 * * 0"
     assert Timer(Schedule("30 6 * * 7", "UTC")).expression == "0 30 6 * * 0"
+
+
+def test_on_a_host_with_a_zone_of_its_own_the_timer_covers_any_offset(monkeypatch):
+    monkeypatch.setenv("WEBSITE_TIME_ZONE", "India Standard Time")
+    assert Timer(Schedule("0 3 * * *", "Asia/Kolkata")).expression == "0 0,15,30,45 * * * *"
 
 
 @pytest.mark.parametrize(

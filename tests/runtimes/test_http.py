@@ -87,6 +87,9 @@ def test_cloud_scheduler_over_http_and_through_pubsub(web):
     assert web.request(b"", scheduler("prod-nightly", 10), method="GET") == 200
     assert web.request(tick, scheduler("anything", 11)) == 200
     assert web.request(tick | {"job": "missing"}, scheduler("nightly", 12)) == 500
+    event = {"eventType": "Order", "eventId": "from scheduler", "job": "nightly"}
+    assert web.request(event, scheduler("orders", 12)) == 200
+    assert "from scheduler" in web.handled()
     message = push(json.dumps(tick).encode())
     message["message"]["publishTime"] = "2027-01-14T02:30:01.5Z"
     assert web.request(message) == 200

@@ -336,6 +336,7 @@ def scheduled(name, time, source="aws.events", detail=None):
         },
         scheduled("prod-ExpireCarts-1A", "2027-01-10T01:00:00Z"),
         scheduled("expire-carts", "2027-01-10T01:00:21Z", "aws.scheduler", "{}"),
+        scheduled("report-ExpireCarts-1A", "2027-01-10T01:00:00Z"),
         scheduled("nightly", "2027-01-10T01:00:00Z"),
     ],
 )
@@ -353,8 +354,12 @@ def test_a_tick_is_its_scheduled_instant(payload):
     with pytest.raises(HandlerDispatchError, match="expire_carts: ValueError"):
         invoke(app, payload)
     assert ticks == [("expire_carts@2027-01-10T01:00:00Z", "2027-01-10T02:00:00+01:00")]
-    with pytest.raises(HandlerDispatchError, match="cannot tell which job"):
-        invoke(app, scheduled("keep-warm", "2027-01-10T01:05:00Z"))
+    for doubtful in (
+        ("reporting-KeepWarm", "2027-01-10T01:05:00Z"),
+        ("report-Fn-1A", "2027-01-10T01:00:00Z"),
+    ):
+        with pytest.raises(HandlerDispatchError, match="cannot tell which job"):
+            invoke(app, scheduled(*doubtful))
 
 
 def test_a_cold_start_imports_nothing_it_does_not_use():

@@ -59,6 +59,22 @@ def test_check_passes_the_template():
 
 
 LOSSY = [
+    (
+        edited(old="!Sub sqs://${OrdersDlq.QueueName}", new="!Ref OrdersDlq"),
+        "OrdersFunction",
+        "cannot start",
+    ),
+    (edited(old="sqs://${OrdersDlq.", new="sqs://${OrdersQueue."), "OrdersQueue", "circles"),
+    (
+        edited(old="Type: ScheduleV2", new="Type: Schedule"),
+        "OrdersFunction.ReleaseStock",
+        "placeholders",
+    ),
+    (
+        edited(old="BisectBatchOnFunctionError: true", new="TumblingWindowInSeconds: 9"),
+        "KinesisMapping",
+        "tumbling",
+    ),
     (edited(after="QueueMapping:", old=PARTIAL), "QueueMapping", "taken as handled"),
     (
         edited(after="QueueMapping:", old="ItemFailures]", new="ItemFailure]"),
@@ -77,7 +93,7 @@ LOSSY = [
     (
         edited(old="DeadLetterConfig:", new="Tags:"),
         "OrdersFunction.Bus",
-        "cannot be handed to Lambda",
+        "cannot be handed over",
     ),
     (edited(old="TRIM_HORIZON", new="LATEST"), "KinesisMapping", "LATEST"),
     (edited(after="MskMapping:", old="TRIM_HORIZON", new="LATEST"), "MskMapping", "LATEST"),
@@ -124,7 +140,9 @@ def test_check_fails_each_lossy_edit(tmp_path, text, resource, words):
 
 
 def test_a_finding_names_the_resource_the_loss_and_the_fix(tmp_path):
-    (tmp_path / "t.yaml").write_text(LOSSY[0][0].replace("\n", "\r\n"), encoding="utf-16")
+    (tmp_path / "t.yaml").write_text(
+        edited(after="QueueMapping:", old=PARTIAL).replace("\n", "\r\n"), encoding="utf-16"
+    )
     out = cli("check", "examples/orders.py", "--template", tmp_path / "t.yaml", status=1).out
     assert out.startswith("loss      QueueMapping: EVENTSOURCE_FN_PARTIAL_BATCH names sqs")
     assert "fix: add FunctionResponseTypes" in out
@@ -175,6 +193,55 @@ def test_globals_parameters_and_what_cannot_be_resolved(tmp_path):
     assert summary() == always | {("unchecked", "Fn.Own")}
     assert summary("Receives=5") == always
     assert summary("Receives=5", "Seconds=11") == always | {("loss", "Queue")}
+
+
+PLAIN = """
+Parameters: {Stage: {Type: String}}
+Conditions: {Never: !Equals [a, b], Maybe: !Equals [!Ref Stage, prod]}
+Resources:
+  Fn: {Type: "AWS::Lambda::Function"}
+  Map:
+    Type: AWS::Lambda::EventSourceMapping
+    Properties: {FunctionName: !Ref Fn, EventSourceArn: !GetAtt Q.Arn}
+  Q: {Type: "AWS::SQS::Queue", Properties: {RedrivePolicy: {deadLetterTargetArn: !GetAtt D.Arn}}}
+  D: {Type: "AWS::SQS::Queue", Properties: {MessageRetentionPeriod: 1209600}}
+  OnFailure:
+    Type: AWS::Lambda::EventInvokeConfig
+    Condition: Never
+    Properties: {FunctionName: !Ref Fn, DestinationConfig: {OnFailure: {Destination: !Ref D}}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "properties", "expected"),
+    [
+        (
+            "Events::Rule",
+            "Targets: [{Arn: !GetAtt Fn.Arn, DeadLetterConfig: {Arn: x}}]",
+            {("loss", "Fn")},
+        ),
+        ("Events::Rule", "Targets: [{Arn: !GetAtt Q.Arn, DeadLetterConfig: {Arn: x}}]", set()),
+        ("Events::Rule", "Targets: [{Arn: !GetAtt Q.Arn}]", {("loss", "X")}),
+        ("Events::Rule", "Targets: [{Arn: !GetAtt D.Arn}]", set()),
+        ("Events::Rule", "Targets: [{Arn: !Sub 'function:${Stage}'}]", {("unchecked", "X")}),
+        ("Events::Rule", "Targets: [!If [Maybe, {Arn: !GetAtt Fn.Arn}, {}]]", {("unchecked", "X")}),
+        (
+            "Lambda::Permission",
+            "FunctionName: !Ref Fn, Principal: s3.amazonaws.com",
+            {("loss", "Fn")},
+        ),
+        ("SNS::Subscription", "Endpoint: !GetAtt Fn.Arn", {("loss", "Fn"), ("loss", "X")}),
+        ("Pipes::Pipe", "Target: !GetAtt Fn.Arn", {("unchecked", "X")}),
+    ],
+)
+def test_triggers_written_as_plain_resources(tmp_path, kind, properties, expected):
+    text = f"{PLAIN}  X: {{Type: 'AWS::{kind}', Properties: {{{properties}}}}}"
+    assert {(it.level, it.resource) for it in findings(tmp_path, text, App("a"))} == expected
+
+
+def test_a_macro_is_unchecked(tmp_path):
+    (finding,) = findings(tmp_path, f"{PLAIN}  Fn::ForEach::Rules: [Name, [a], {{}}]", App("a"))
+    assert (finding.level, finding.resource) == ("unchecked", "Fn::ForEach::Rules")
 
 
 def test_unchecked_is_never_reported_as_fine(tmp_path):

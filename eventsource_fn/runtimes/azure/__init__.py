@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, List  # noqa: UP035
 
 from ...brokers import import_with_extra
 from ...brokers.letters import as_text
@@ -85,7 +85,8 @@ def event_hub(
         system="eventhubs", name=hub, group=app.name, shared=True, ordered=True, retry_in_place=True
     )
 
-    async def run(events: list[func.EventHubEvent], context: func.Context) -> None:
+    # Azure's worker refuses to load `list[...]`.
+    async def run(events: List[func.EventHubEvent], context: func.Context) -> None:  # noqa: UP006
         # With dead letters the engine counts for itself; else the batch's retries are the count.
         attempt = 1 if host.dead_letter else _attempt(context)
         deliveries = [

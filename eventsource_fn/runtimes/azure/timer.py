@@ -20,7 +20,8 @@ class Timer:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
         fields = schedule.fields()
-        is_utc = schedule.zone is UTC and not os.environ.get("WEBSITE_TIME_ZONE")
+        has_host_zone = any(os.environ.get(k, "UTC") != "UTC" for k in ("WEBSITE_TIME_ZONE", "TZ"))
+        is_utc = schedule.zone is UTC and not has_host_zone
         # NCRONTAB has no `L` or `#`, and wants both the day and the weekday to match.
         self._is_exact = is_utc and fields.is_plain and not fields.either_day
         if self._is_exact:
@@ -32,6 +33,10 @@ class Timer:
             year = datetime.now(UTC).year
             offsets = {schedule.zone.utcoffset(datetime(year, month, 1)) for month in (1, 7)}
             shifts = {int(offset.total_seconds()) // 60 for offset in offsets if offset is not None}
+            if (
+                has_host_zone
+            ):  # The host reads the minutes in that zone, whose offset we cannot tell.
+                shifts = {0, 15, 30, 45}
             # A tick in the hour that the clock change skips comes at the next full hour.
             minutes = {(m - shift) % 60 for m in (*fields.minutes, 0) for shift in shifts}
             self.expression = f"0 {_listed(minutes)} * * * *"
