@@ -49,6 +49,7 @@ class DeadLetters:
         dlq: str | None = None,
         source: str | None = None,
     ) -> None:
+        self._group = group
         sources = (source,) if source else ()
         settings = brokers.settings_for(url, prefix, group=group, dlq=dlq, sources=sources)
         self._queue = brokers.make_dead_letter_queue(settings)
@@ -82,7 +83,7 @@ class DeadLetters:
         selection = Selection(set(ids), event_type, handler, error)
         async with aclosing(self._queue.scan()) as pages:
             async for page in pages:
-                for letter in filter(selection.matches, page):
+                for letter in self._matching(page, selection):
                     yield letter
 
     async def show(self, id: str) -> DeadLetter:
@@ -125,7 +126,7 @@ class DeadLetters:
         count = 0
         async with aclosing(self._queue.scan()) as pages:
             async for page in pages:
-                matching = [letter for letter in page if selection.matches(letter)]
+                matching = self._matching(page, selection)
                 letters = [each for each in matching if not (resend and each.not_replayable)]
                 if letters and not dry_run:
                     # In this order, being killed in between repeats an event but loses none.
@@ -136,6 +137,11 @@ class DeadLetters:
                 if progress and matching:
                     progress(matching)
         return count
+
+    def _matching(self, page: Sequence[DeadLetter], selection: Selection) -> Sequence[DeadLetter]:
+        # Groups can share a DLQ. A letter that names none may be this one's.
+        ours = (each for each in page if not self._group or each.group in ("", self._group))
+        return [letter for letter in ours if selection.matches(letter)]
 
 
 def _selection(ids: Sequence[str], everything: bool, *filters: str | None) -> Selection:

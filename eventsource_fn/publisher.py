@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Self
 
 from . import brokers
@@ -86,9 +87,11 @@ async def publish_with(sender: Sender, *events: Event) -> None:
         with telemetry.publishing(sender.system, sender.destination, list(events)) as trace:
             if trace:
                 messages = [Message(m.body, {**m.headers, **trace}, m.key) for m in messages]
-            await send_in_batches(sender, messages)
+            for batch in batches(messages):
+                await sender.send(batch)
 
 
-async def send_in_batches(sender: Sender, messages: Sequence[Message]) -> None:
-    for start in range(0, len(messages), _BATCH):
-        await sender.send(messages[start : start + _BATCH])
+def batches(messages: Iterable[Message]) -> Iterator[list[Message]]:
+    source = iter(messages)
+    while batch := list(islice(source, _BATCH)):
+        yield batch

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from .brokers.port import Consumer
 from .core.errors import BrokerError
-from .core.messages import DONE, Delivery, Outcome, Verdict
+from .core.messages import DONE, Delivery, Verdict
 from .core.policy import backoff
 
 T = TypeVar("T")
@@ -63,13 +63,12 @@ class Pump:
         return deliveries
 
     def settle(self, verdict: Verdict) -> None:
-        outcome = verdict.outcome
-        if outcome in DONE:
+        if verdict.outcome in DONE:
             if not self._acks:
                 self._has_acks.set()
             self._acks.append(verdict.delivery)
             self._unacked += 1
-        elif outcome is Outcome.HELD or not verdict.is_in_place:
+        elif not verdict.is_in_place:
             self._forget([verdict.delivery])
         else:
             self.nudge()

@@ -8,7 +8,6 @@ import logging
 from collections.abc import Coroutine, Iterable, Iterator
 from contextlib import AsyncExitStack, suppress
 from datetime import datetime
-from itertools import islice
 from typing import Any
 
 import msgspec
@@ -24,7 +23,7 @@ from .core.events import Event, tick_of
 from .core.feed import Feed, Publish
 from .core.messages import Delivery, Message, Source, Verdict
 from .core.policy import NO_RETRIES, RetryPolicy
-from .publisher import Publisher, publish_with
+from .publisher import Publisher, batches, publish_with
 from .pump import Pump
 from .scheduler import WallClock, keep_schedule
 from .stores import open_store
@@ -33,7 +32,6 @@ log = logging.getLogger("eventsource_fn")
 
 TICKS = Source(system="schedule", name="schedule", retry_in_place=True, logs_failures=True)
 
-_CHUNK = 500
 _EMULATED_BACKLOG = 2_000
 
 
@@ -93,7 +91,7 @@ class Runner:
             sources=tuple(dict.fromkeys(options.sources)),
             dlq=options.dlq,
             pending_idle_ms=options.pending_idle_ms,
-            prefetch=8 * self._concurrency,
+            concurrency=self._concurrency,
             retry_delays=frozenset(self.policy.delays()),
         )
         self.consumer = consumer or self._choose_consumer()
@@ -134,7 +132,7 @@ class Runner:
                 state=self._state,
             )
             self._observer.started(self)
-            chunks = _chunks(messages)
+            chunks = batches(messages)
             if not self._emulation:
                 for chunk in chunks:
                     if self._stopping.is_set():
@@ -269,9 +267,3 @@ class Runner:
 
 async def _only_show(*events: Event) -> None:
     """The verdict lists what was emitted, which is all that an emulated queue does with it."""
-
-
-def _chunks(messages: Iterable[Message]) -> Iterator[list[Message]]:
-    source = iter(messages)
-    while chunk := list(islice(source, _CHUNK)):
-        yield chunk

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 TLS_OPTIONS = ("cafile", "certfile", "keyfile")
 
+_FIRST_OPTION = r"[?&](password|username|cafile|certfile|keyfile|endpoint_url|prefix|source)="
 _HIDDEN_OPTION = r"(?i)([?&][^=&]*(?:password|secret|token)[^=&]*=)[^&]*"
 
 
@@ -28,7 +29,9 @@ class Address:
         if not has_scheme:
             scheme, rest = "", scheme
         # Not urlsplit: it would end the login at a `/` or `#`, and quote the rest in an error.
-        login, _, rest = rest.rpartition("@")
+        options = re.search(_FIRST_OPTION, rest)
+        at = rest.rfind("@", 0, options.start() if options else None)
+        login, rest = rest[: max(at, 0)], rest[at + 1 :]
         user, _, password = login.partition(":")
         location, _, query = rest.partition("?")
         self.scheme = scheme.lower()
@@ -38,6 +41,8 @@ class Address:
         self.options = dict(parse_qsl(query))
         self._secrets = [password, self.password, self.options.get("password")]
         shown_login = (f"{user}:***@" if ":" in login else "***@") if login else ""
+        if not rest.startswith(("arn:", "[")):  # What is no port is a password with no host.
+            rest = re.sub(r"^([^:/?]*):(?!\d+(?:[,/?]|$))[^?]*", r"\1:***", rest)
         shown = f"{scheme}{has_scheme}{shown_login}{rest}"
         self._shown = line(re.sub(_HIDDEN_OPTION, r"\1***", shown), 300)
 
@@ -50,10 +55,7 @@ class Address:
 
         _, _, port = self.host.rpartition("]")[2].partition(":")
         if not self.host or (port and not (port.isdecimal() and int(port) < 65536)):
-            # Not shown: what stands in the port's place is often a password.
-            raise ConfigurationError(
-                f"the {self.scheme} URL needs a host, and a number as its port"
-            )
+            raise ConfigurationError(f"{self} needs a host, and a number as its port")
         has_login = self.user or self.password
         login = f"{quote(self.user, '')}:{quote(self.password, '')}@" if has_login else ""
         theirs = {k: v for k, v in self.options.items() if k not in ("prefix", *TLS_OPTIONS)}

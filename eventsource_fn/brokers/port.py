@@ -22,8 +22,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     sources: tuple[str, ...] = ()  # existing streams, queues or topics instead of the prefixed one
     dlq: str | None = None
     pending_idle_ms: int = 60_000
-    prefetch: int = 256
+    concurrency: int = 32
     retry_delays: frozenset[float] = frozenset()
+
+    @property
+    def prefetch(self) -> int:
+        return 8 * self.concurrency
 
 
 class Sender(ABC):
@@ -92,7 +96,7 @@ class DeadLetterQueue(Sender):
 
     @abstractmethod
     def scan(self) -> AsyncGenerator[list[DeadLetter]]:
-        """The group's dead letters as of now, a page at a time, left in place."""
+        """The dead letters as of now, a page at a time, left in place."""
 
     @abstractmethod
     async def resend(self, letters: Sequence[DeadLetter]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from itertools import islice
 
 import click
 
@@ -11,11 +10,10 @@ from .. import brokers
 from ..brokers.port import Settings
 from ..core.encoding import wrap
 from ..core.errors import BrokerError, ConfigurationError
+from ..publisher import batches
 from . import options
 from .events_file import EventsFile, read_events
 from .terminal import Terminal, configure_logging
-
-_BATCH = 500
 
 
 @click.command()
@@ -49,7 +47,7 @@ async def _send(settings: Settings, events: EventsFile, key: str) -> None:
     sent = 0
     try:
         await sender.connect()
-        while batch := list(islice(messages, _BATCH)):
+        for batch in batches(messages):
             await sender.send(batch)
             sent += len(batch)
             if terminal.is_progress_due:

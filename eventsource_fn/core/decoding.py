@@ -74,8 +74,8 @@ class Decoder:
 
     def _decode_any(self, delivery: Delivery) -> list[Work]:
         headers = delivery.headers
-        fallback_id = f"{delivery.origin}:{delivery.id}" if delivery.origin else delivery.id
-        blank = Work(headers.get("event_type", ""), headers.get("event_id") or fallback_id, headers)
+        fallback_id = delivery.fallback_id
+        blank = Work(headers.get("event_type", ""), fallback_id, headers)
         try:
             if delivery.event:
                 return [self._adopt(delivery.event, headers)]

@@ -86,7 +86,9 @@ class Dispatcher:
             await claim.record(self._dedupe_ttl)
         except BaseException:
             # A thread that timed out may be in the middle of the side effect.
-            if running := [c for c in job.threads if c.function is handler.function]:
+            if running := [
+                c for c in job.threads if c.function is handler.function and not c.returned
+            ]:
                 running[-1].on_return.append(lambda: self._in_background(claim))
             else:
                 await claim.release()

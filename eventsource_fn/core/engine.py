@@ -115,13 +115,17 @@ class Engine:
             if job.verdict is None and not job.unwritten:
                 job.failures = [(NO_HANDLER, HandlerAbortedError(describe(error)))]
                 job.unwritten = self._decide(job)
-            if job.verdict is None:
-                self._wait(job, 0, self._real_clock)
+            job.wait = 0, self._real_clock
         except Exception as error:
             feed.error = error
             feed.wake()
-        if job.resume is None and job.key is not None:
-            self._release(job)
+            return
+        if job.verdict is None and feed.is_stopping:
+            self._hold(job)
+        if job.verdict is None:
+            self._wait(job)
+        elif job.key is not None:
+            job.after_threads(self._lanes.release)
 
     async def _attempt_with_care(self, job: Job) -> None:
         feed, delivery = job.feed, job.delivery
@@ -164,7 +168,7 @@ class Engine:
         job.only = frozenset(name for name, _ in job.failures)
         job.failures = []
         job.stalls += 1
-        self._wait(job, backoff(job.stalls, longest=2), self._real_clock)
+        job.wait = backoff(job.stalls, longest=2), self._real_clock
         return True
 
     def _decide(self, job: Job) -> Verdict:
@@ -211,7 +215,8 @@ class Engine:
             )
             if feed.worker:
                 job.stalls += 1
-                return self._wait(job, backoff(job.stalls), self._real_clock)
+                job.wait = backoff(job.stalls), self._real_clock
+                return None
             verdict.outcome, verdict.cause = Outcome.RETRY, None
         if job.verdict is None:
             self._settle(job, verdict)
@@ -226,21 +231,19 @@ class Engine:
         job.works = self._decode(job.delivery)  # A handler may have changed the event's lists.
         job.failures, job.emitted, job.deduped, job.only, job.stalls = [], (), (), None, 0
         job.unwritten, job.earlier = None, verdict.failures
-        self._wait(job, verdict.delay, self._clock)
+        job.wait = verdict.delay, self._clock
 
-    def _wait(self, job: Job, delay: float, clock: Clock) -> None:
+    def _wait(self, job: Job) -> None:
         """The job keeps its key, but takes no execution slot."""
 
         def resume() -> None:
             if job.resume is resume:
                 job.resume = None
-                job.after_threads(lambda: self._lanes.resume(job))
+                job.after_threads(self._lanes.resume)
 
-        if job.feed.is_stopping and job.verdict is None:
-            self._hold(job)
-        if job.verdict is None:
-            job.resume = resume
-            clock.call_later(delay, resume)
+        assert job.wait
+        (delay, clock), job.resume = job.wait, resume
+        clock.call_later(delay, resume)
 
     def _hold(self, job: Job) -> None:
         """Give the message back as it came. Its key is freed when the job's turn comes."""
@@ -249,12 +252,6 @@ class Engine:
         self._settle(job, verdict)
         if job.resume:
             job.resume()
-
-    def _release(self, job: Job) -> None:
-        if job.threads:
-            job.after_threads(lambda: self._lanes.release(job))
-        else:
-            self._lanes.release(job)
 
     def _settle(self, job: Job, verdict: Verdict) -> None:
         feed = job.feed

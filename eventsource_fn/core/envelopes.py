@@ -16,6 +16,7 @@ from . import aws_events
 from .errors import DeserializationError
 from .events import Event
 from .limits import check_limits
+from .messages import TRACE_HEADERS
 from .text import line
 
 Fields = dict[str, Raw]
@@ -23,7 +24,6 @@ Fields = dict[str, Raw]
 _MAX_ENVELOPES = 8
 _KPL_MAGIC = b"\xf3\x89\x9a\xc2"
 _CLOUDEVENTS_PREFIXES = ("ce-", "ce_", "cloudEvents_", "cloudEvents:")
-_TRACE_FIELDS = ("traceparent", "tracestate", "baggage")
 
 # These name the transport, not what happened.
 _CARRIER_TYPES = {"com.dapr.event.sent", "google.cloud.pubsub.topic.v1.messagePublished"}
@@ -137,7 +137,7 @@ def _open_cloudevent(outer: Content, fields: Fields) -> Content:
 
 
 def _traced(content: Content, fields: Fields) -> dict[str, str]:
-    trace = {name: value for name in _TRACE_FIELDS if (value := text_of(fields, name))}
+    trace = {name: value for name in TRACE_HEADERS if (value := text_of(fields, name))}
     return {**content.headers, **trace}
 
 
@@ -158,7 +158,7 @@ def _with_headers(content: Content, headers: Mapping[str, str]) -> Content:
         if prefix + "type" in headers:
             names = ("type", "id", "time", "source")
             attributes = {name: headers.get(prefix + name) for name in names}
-            trace = {n: headers[prefix + n] for n in _TRACE_FIELDS if prefix + n in headers}
+            trace = {n: headers[prefix + n] for n in TRACE_HEADERS if prefix + n in headers}
             body, merged = content.body or b"{}", {**content.headers, **trace}
             return _as_cloudevent(replace(content, body=body, headers=merged), attributes)
     return content

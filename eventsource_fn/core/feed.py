@@ -12,6 +12,7 @@ from typing import Protocol
 import msgspec
 
 from . import telemetry
+from .clock import Clock
 from .decoding import Work
 from .errors import Failure
 from .events import Event
@@ -92,7 +93,8 @@ class Job(msgspec.Struct, eq=False):
     in_place: bool = False  # it is retried here, holding its key, rather than by its source
     runs_alone: bool = False  # it is suspected of crashing the process
     task: asyncio.Task[None] | None = None  # the one running it now
-    resume: Callable[[], None] | None = None  # ends its wait for a retry
+    wait: tuple[float, Clock] | None = None  # what it is to wait once its turn is over
+    resume: Callable[[], None] | None = None  # ends that wait
     verdict: Verdict | None = None  # the last one
     unwritten: Verdict | None = None  # a retry or dead letter that the broker has yet to confirm
     stalls: int = 0  # waits for a broker or a dedupe claim, which are no attempts
@@ -106,10 +108,11 @@ class Job(msgspec.Struct, eq=False):
     span: telemetry.Span | None = None
     earlier: Sequence[Failure] = ()  # the failures of the attempt before, when retried in place
 
-    def after_threads(self, callback: Callable[[], object]) -> None:
+    def after_threads(self, callback: Callable[[Job], object]) -> None:
         """Call back once no handler of this job is running on a thread any more."""
-        self.threads = tuple(call for call in self.threads if not call.returned)
+        if self.threads:
+            self.threads = tuple(call for call in self.threads if not call.returned)
         if self.threads and self.key is not None:
             self.threads[0].on_return.append(lambda: self.after_threads(callback))
         else:
-            callback()
+            callback(self)

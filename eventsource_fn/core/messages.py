@@ -26,6 +26,8 @@ NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 # On a replayed message that other groups cannot be kept from seeing: the one group it is for.
 REPLAY_GROUP = "replay_for_group"
 
+TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
+
 _MESSAGE_BYTES = 1000
 _FAILURES_BYTES = 4000
 _LISTED_FAILURES = 20
@@ -69,6 +71,12 @@ class Delivery(msgspec.Struct, eq=False):
     revoked: bool = False  # set by the broker once the message is no longer this worker's
     event: Event | None = None  # in place of a body, for an event that never left the process
     error: str | None = None  # why the shim could not extract a body
+
+    @property
+    def fallback_id(self) -> str:
+        """The event's id, unless its body or envelope holds one."""
+        own = f"{self.origin}:{self.id}" if self.origin else self.id
+        return self.headers.get("event_id") or own
 
 
 class Outcome(StrEnum):

@@ -14,7 +14,7 @@ import msgspec
 from ..brokers.letters import whole_number
 from ..core.events import Tick
 from ..core.ids import default_id
-from ..core.messages import DONE, Delivery, Source
+from ..core.messages import DONE, TRACE_HEADERS, Delivery, Source
 from ..core.text import describe
 from ..core.ticks import TickRequest, job_of_schedule
 from .host import Host
@@ -29,7 +29,7 @@ OK, FAILED = 200, 500
 # All others are left out, so that no credential reaches a handler's log or a dead letter.
 _KEPT_HEADERS = (
     *("ce-", "x-goog-pubsub-", "x-cloudscheduler", "event_type", "event_id"),
-    *("content-type", "traceparent", "tracestate", "baggage"),
+    *("content-type", *TRACE_HEADERS),
 )
 
 

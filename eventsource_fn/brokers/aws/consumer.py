@@ -25,8 +25,9 @@ class SqsConsumer(SqsSender, Consumer):
             raise ConfigurationError("one worker cannot consume both FIFO and standard queues")
         self.source = wire.source_of(",".join(self.queues))
         self.dlq = None
-        # Every message handed back costs it a receive, so few are taken ahead.
-        self.capacity = settings.prefetch // 8 + 10
+        # Every message handed back costs it a receive, so few are taken ahead. But a FIFO group
+        # comes up to ten at a time, and they all stay in hand while its first one waits.
+        self.capacity = settings.concurrency * (10 if self.source.ordered else 1) + 10
         self._dlqs: dict[str, str] = {}
         self._lease = math.ceil(settings.pending_idle_ms / 1000)
         self._held: dict[Delivery, None] = {}
@@ -56,11 +57,16 @@ class SqsConsumer(SqsSender, Consumer):
         # Waiting on an empty queue would hold up a busy one.
         wait = 0 if self._is_busy and len(self.queues) > 1 else 1
         receives = (self.receive(queue, limit, self._lease, wait) for queue in self.queues)
+        results = await asyncio.gather(*receives, return_exceptions=True)
         deliveries = [
             wire.delivery_of(queue, message)
-            for queue, messages in zip(self.queues, await asyncio.gather(*receives), strict=True)
+            for queue, messages in zip(self.queues, results, strict=True)
+            if isinstance(messages, list)
             for message in messages
         ]
+        # What one queue has handed over has cost a receive, so another's error must not drop it.
+        if not deliveries and (errors := [it for it in results if isinstance(it, BaseException)]):
+            raise errors[0]
         self._held.update(dict.fromkeys(deliveries))
         self._is_busy = bool(deliveries)
         return deliveries

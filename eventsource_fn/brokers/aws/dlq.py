@@ -48,7 +48,7 @@ class SqsDeadLetters(SqsSender, DeadLetterQueue):
                     seen.update(hash(letter.position) for letter in fresh)
                     self._removed.clear()
                     try:
-                        yield [it for it in fresh if not self._has_failed_again(it)]
+                        yield [it for it in fresh if self._is_ours(it) and not self._is_back(it)]
                     finally:
                         kept = {letter.receipt.handle for letter in page} - self._removed
                         handles.writelines(f"{handle}\n" for handle in kept)
@@ -77,7 +77,14 @@ class SqsDeadLetters(SqsSender, DeadLetterQueue):
         await self.delete(self._dlq, handles)
         self._removed.update(handles)
 
-    def _has_failed_again(self, letter: DeadLetter) -> bool:
+    def _is_ours(self, letter: DeadLetter) -> bool:
+        """Several queues may share one DLQ."""
+        return letter.headers.get(wire.ORIGINAL_QUEUE, "") in (
+            "",
+            self.destination.rpartition(":")[2],
+        )
+
+    def _is_back(self, letter: DeadLetter) -> bool:
         """A queue has no end to stop at, so a replay could otherwise chase its own letters."""
         replayed_at = self._replayed.get(hash(letter.event_id))
         return bool(replayed_at and letter.failed_at and letter.failed_at >= replayed_at)

@@ -6,12 +6,10 @@ import json
 from collections.abc import Sequence
 
 from ...core.errors import BrokerError
-from ...core.messages import Cause, Delivery, Message
+from ...core.messages import TRACE_HEADERS, Cause, Delivery, Message
 from ..port import Sender, Settings
 from . import wire
 from .client import Client
-
-_TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
 
 
 class _Fanout(Sender):
@@ -85,7 +83,7 @@ class EventBridgeSender(_Fanout):
         if not detail.startswith("{"):
             raise BrokerError(f"{self._address} takes only JSON objects as events")
         # EventBridge has no headers, so the trace travels in the event.
-        if trace := {k: v for k, v in message.headers.items() if k in _TRACE_HEADERS}:
+        if trace := {k: v for k, v in message.headers.items() if k in TRACE_HEADERS}:
             detail = f"{detail[:-1]},{json.dumps(trace)[1:]}"
         return {
             "EventBusName": self.destination,

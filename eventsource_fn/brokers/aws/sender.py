@@ -86,7 +86,7 @@ class SqsSender(Sender):
 
     async def receive(self, queue: str, count: int, hide_for: int, wait: int) -> list[wire.Entry]:
         url = await self.url_of(queue)
-        with self.address.failing_to("receive from"):
+        with self.address.failing_to(f"receive from the queue {queue} of"):
             reply = await self.client.call(
                 "receive_message",
                 QueueUrl=url,

@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ...core.ids import derived_id
-from ...core.messages import Cause, Delivery, Message, Outcome, Source, Verdict
+from ...core.messages import TRACE_HEADERS, Cause, Delivery, Message, Outcome, Source, Verdict
 from ...core.text import printable
 from ..letters import DeadLetter, as_text, cause_fields, read_letter, whole_number
 
@@ -22,12 +22,13 @@ Entry = dict[str, Any]
 Attributes = dict[str, dict[str, Any]]
 
 _MOST_ATTRIBUTES = 10
-_SENT_HEADERS = ("event_type", "event_id", "traceparent", "tracestate", "baggage")
+_SENT_HEADERS = ("event_type", "event_id", *TRACE_HEADERS)
 # Compiled on first use, which a Lambda function's cold start seldom reaches.
 _NOT_XML = "[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
 _FIFO_ID = r"[!-~]{1,128}"
 _ATTRIBUTE_NAME = r"(?ai)(?!aws\.|amazon\.)[\w-]+(\.[\w-]+)*"
 
+ORIGINAL_QUEUE = "dlq_original_queue"
 # JSON: the cause, the attributes that found no room of their own, and how the body is encoded.
 _DETAILS = "dlq_details"
 
@@ -93,7 +94,7 @@ def dead_letter_entries(
     body, is_base64 = _as_message_body(delivery.body or b"")
     entry = {"MessageBody": body, **_fifo_fields(received.group_id, is_fifo)}
     for each in (cause, cause.brief()):
-        fields = cause_fields(each, group)
+        fields = cause_fields(each, group) | {ORIGINAL_QUEUE: received.queue.rpartition(":")[2]}
         shown = _attributes(
             {name: fields[name] for name in ("dlq_error_type", "dlq_error_message")}
         )
@@ -116,6 +117,8 @@ def letter_of(queue: str, message: Entry) -> DeadLetter:
         received.attributes[name] = {"DataType": data_type, **value}
     headers = {**delivery.headers, **headers_of(received.attributes), **details.cause}
     headers.pop(_DETAILS, None)
+    if redriven_from := message.get("Attributes", {}).get("DeadLetterQueueSourceArn"):
+        headers[ORIGINAL_QUEUE] = redriven_from.rpartition(":")[2]
     sent_ms = message.get("Attributes", {}).get("SentTimestamp")
     sent_at = datetime.fromtimestamp(int(sent_ms) / 1000, UTC) if sent_ms else None
     cause, problem = details.cause, None

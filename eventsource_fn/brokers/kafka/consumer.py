@@ -16,10 +16,9 @@ from ...core.messages import Delivery, Verdict
 from ..port import CONNECT_TIMEOUT, Consumer, Settings
 from . import wire
 from .offsets import CAPACITY, Offsets
+from .reader import POLL_MS, Reader
 from .sender import TIMING_OPTIONS, KafkaSender, stop
 
-_POLL_MS = 200
-_BATCH = 500
 _CHECK_SECONDS = 2.0
 
 
@@ -48,7 +47,7 @@ class KafkaConsumer(KafkaSender, Consumer):
             enable_auto_commit=False,
             auto_offset_reset="earliest",
             isolation_level="read_committed",
-            fetch_max_wait_ms=_POLL_MS,
+            fetch_max_wait_ms=POLL_MS,
             fetch_max_bytes=16 * 2**20,
             metadata_max_age_ms=30_000,
             heartbeat_interval_ms=self._timing["session_timeout_ms"] // 4,
@@ -56,23 +55,19 @@ class KafkaConsumer(KafkaSender, Consumer):
             **self.security,
         )
         await self.start(self._consumer)
+        self._reader = Reader(self._consumer)
+        self._probe = TopicPartition(self.destination, 0)
+        with (
+            self.address.failing_to(f"use the group {self.names.group} on"),
+            suppress(TimeoutError),
+        ):
+            # A group that is not allowed shows here; one whose coordinator is slow does not.
+            await asyncio.wait_for(self._consumer.committed(self._probe), CONNECT_TIMEOUT)
         self._consumer.subscribe(self.names.sources, listener=_Listener(self))
 
     async def fetch(self, limit: int) -> list[Delivery]:
-        consumer = self._consumer
         with self.address.failing_to("read from"):
-            # Even with no room, poll: a member that does not is thrown out of its group.
-            with suppress(IllegalStateError):
-                full = {tp for tp, each in self._assigned.items() if each.is_full or not limit}
-                paused = consumer.paused()
-                consumer.pause(*full - paused)
-                consumer.resume(*paused - full)
-            batches = {}
-            with suppress(TimeoutError):  # It ignores its own timeout during a rebalance.
-                async with asyncio.timeout(1):
-                    batches = await consumer.getmany(
-                        timeout_ms=10 if full else _POLL_MS, max_records=min(limit or 1, _BATCH)
-                    )
+            batches = await self._reader.poll(self._assigned, limit)
             deliveries = []
             for tp, records in batches.items():
                 offsets = self._assigned[tp]
@@ -80,7 +75,7 @@ class KafkaConsumer(KafkaSender, Consumer):
                     record = wire.Record(r.key, r.value, r.headers, r.topic, r.partition, r.offset)
                     deliveries.append(delivery := wire.delivery_of(record))
                     offsets.deliver(r.offset, delivery)
-            if not deliveries and time.monotonic() > self._next_check:
+            if not deliveries and self._reader.is_in_step and time.monotonic() > self._next_check:
                 await self._check_in()
         return deliveries
 
@@ -145,7 +140,7 @@ class KafkaConsumer(KafkaSender, Consumer):
     async def _check_in(self) -> None:
         """Notice an outage, which aiokafka hides, and commit past transaction markers."""
         async with asyncio.timeout(CONNECT_TIMEOUT):
-            await self._consumer.topics()
+            await self._consumer.end_offsets([self._probe])
         with suppress(IllegalStateError, TimeoutError):
             async with asyncio.timeout(1):
                 for tp, offsets in list(self._assigned.items()):

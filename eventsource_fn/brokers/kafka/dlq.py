@@ -49,11 +49,7 @@ class KafkaDeadLetters(KafkaSender, DeadLetterQueue):
                         letters = (
                             wire.letter_of(*it) for it in page if it[0].offset not in settled
                         )
-                        yield [
-                            letter
-                            for letter in letters
-                            if letter.group in ("", group) and wire.SETTLED not in letter.headers
-                        ]
+                        yield [letter for letter in letters if wire.SETTLED not in letter.headers]
         finally:
             await stop(reader)
 

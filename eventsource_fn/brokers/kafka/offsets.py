@@ -17,11 +17,17 @@ class Offsets:
         self.open: dict[int, Delivery] = {}
         self.committable: int | None = None
         self.committed: int | None = None
+        self.unreadable_until = 0.0  # on time.monotonic()
         self._delivered: deque[int] = deque()  # as they came: logs have gaps
 
     @property
     def is_full(self) -> bool:
         return len(self.open) >= _MOST_OPEN or len(self._delivered) >= _MOST_UNCOMMITTED
+
+    @property
+    def next_unread(self) -> int | None:
+        """None if nothing has been read since the partition was assigned."""
+        return self._delivered[-1] + 1 if self._delivered else self.committable
 
     def deliver(self, offset: int, delivery: Delivery) -> None:
         self.open[offset] = delivery

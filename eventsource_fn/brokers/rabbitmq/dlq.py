@@ -30,8 +30,7 @@ class RabbitDeadLetters(RabbitSender, DeadLetterQueue):
                 if not page:
                     return  # Someone else has taken the rest.
                 left -= len(page)
-                letters = (wire.letter_of(parcel_from(message)) for message in page)
-                yield [letter for letter in letters if letter.group in ("", self.names.group)]
+                yield [wire.letter_of(parcel_from(message)) for message in page]
         finally:
             await link.close()
 

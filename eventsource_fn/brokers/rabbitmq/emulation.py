@@ -28,7 +28,7 @@ class RabbitEmulation(Emulation):
         self.redeliver(delivery, wire.delivery_of(self._queue, wire.retry_copy(delivery)), delay)
 
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
-        copy = wire.dead_letter_copy(delivery, cause, self._names.group)
+        copy = next(wire.dead_letter_copies(delivery, cause, self._names.group))
         self.dead_letters.append(wire.letter_of(copy))
 
     def explain(self, verdict: Verdict) -> str:

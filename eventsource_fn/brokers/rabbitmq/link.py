@@ -12,7 +12,10 @@ from aio_pika.abc import AbstractConnection
 
 from ..address import Address
 from ..port import CONNECT_TIMEOUT, SEND_TIMEOUT
+from .properties import tolerate_odd_properties
 from .wire import Parcel
+
+tolerate_odd_properties()
 
 
 class Link:

@@ -8,15 +8,13 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from aio_pika.exceptions import ChannelNotFoundEntity, PublishError
-from pamqp.commands import Basic
 
 from ...core.errors import BrokerError
 from ...core.messages import Cause, Delivery, Message
 from ..port import Sender, Settings
 from . import wire
 from .link import Link
-
-_LARGEST_FLOAT32 = 3.4e38
+from .properties import fits, properties_for
 
 
 class RabbitSender(Sender):
@@ -42,10 +40,12 @@ class RabbitSender(Sender):
         return await self.publish(parcels)
 
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
-        copy = wire.dead_letter_copy(delivery, cause, self.names.group)
         try:
             if not self._has_dlq:
                 await self.declare_dlq()
+            *larger, smallest = wire.dead_letter_copies(delivery, cause, self.names.group)
+            async with self.link.using("connect to") as channel:
+                copy = next((each for each in larger if fits(each, channel)), smallest)
             await self.publish([copy], queue=self.names.dlq)
         except BrokerError:
             self._has_dlq = False  # It may have been deleted.
@@ -111,8 +111,7 @@ class RabbitSender(Sender):
             return int(found.message_count)
 
     async def _publish(self, channel: Any, parcel: wire.Parcel, queue: str | None) -> None:
-        copied = wire.properties_of(parcel)
-        properties = Basic.Properties(headers=_sendable(parcel.headers), delivery_mode=2, **copied)
+        properties = properties_for(parcel)
         # aiormq matches a returned message to its publish by id alone: of two in flight with
         # one id, one would be reported as confirmed.
         lock = self._in_flight.setdefault(properties.message_id or "", asyncio.Lock())
@@ -135,17 +134,3 @@ def _runs_of_distinct_ids(parcels: Sequence[wire.Parcel]) -> Iterator[Iterable[w
             run = {}
         run[parcel.properties.message_id] = parcel
     yield run.values()
-
-
-def _sendable(value: Any) -> Any:
-    """pamqp reads some header values that it cannot write."""
-    match value:
-        case dict():
-            return {key: _sendable(item) for key, item in value.items()}
-        case list():
-            return [_sendable(item) for item in value]
-        case bytes():
-            return bytearray(value)
-        case float() if abs(value) > _LARGEST_FLOAT32:
-            return repr(value)
-    return value

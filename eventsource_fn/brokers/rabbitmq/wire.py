@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from types import SimpleNamespace
@@ -113,15 +114,18 @@ def retry_copy(delivery: Delivery) -> Parcel:
     )
 
 
-def dead_letter_copy(delivery: Delivery, cause: Cause, group: str) -> Parcel:
-    fields = cause_fields(cause, group)
-    added: dict[str, Any] = {header: fields[name] for name, header in _CAUSE_HEADERS.items()}
-    added["x-dlq-retry-count"] = cause.attempts - 1
+def dead_letter_copies(delivery: Delivery, cause: Cause, group: str) -> Iterator[Parcel]:
+    """The dead letter, then ever smaller forms of it for headers that leave little room."""
     match delivery.receipt:
         case (queue, Parcel() as parcel):
-            return _copy(parcel, delivery.id, {**added, ORIGINAL_QUEUE: queue})
-    parcel = parcel_of(Message(delivery.body or b"", delivery.headers))
-    return _copy(parcel, clip(cause.event_id, 255), added)
+            message_id, place = delivery.id, {ORIGINAL_QUEUE: queue}
+        case _:
+            parcel = parcel_of(Message(delivery.body or b"", delivery.headers))
+            message_id, place = clip(cause.event_id, 255), {}
+    for fields in (cause_fields(cause, group), cause_fields(cause.brief(), group)):
+        added = {header: fields[name] for name, header in _CAUSE_HEADERS.items()} | place
+        yield _copy(parcel, message_id, added | {"x-dlq-retry-count": cause.attempts - 1})
+    yield _copy(parcel, message_id, {})
 
 
 def replay_copy(letter: DeadLetter) -> Parcel:

@@ -61,7 +61,7 @@ class RedisConsumer(RedisSender, Consumer):
                     "the stream or the group %s was deleted; making it again", self.names.group
                 )
                 await self._create_groups()
-                return []
+                return await self._read(limit)
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
         with self.address.failing_to("acknowledge on"):
@@ -86,7 +86,7 @@ class RedisConsumer(RedisSender, Consumer):
             arguments = (delivery.id, delivery.attempt, delay_ms, self._idle_ms)
             if not await self._run(scripts.RETRY, stream, *arguments):
                 # Its producer has trimmed the stream, and this is the only copy left.
-                copy = wire.copy_for(self.names.group, delivery.receipt, wire.event_id_of(delivery))
+                copy = wire.copy_for(self.names.group, delivery.receipt, delivery.fallback_id)
                 await self.redis.xadd(stream, copy)
                 await self.ack([delivery])
 
@@ -107,8 +107,11 @@ class RedisConsumer(RedisSender, Consumer):
     async def is_drained(self) -> bool:
         with self.address.failing_to("read from"):
             for stream in self.names.sources:
-                if (await self.redis.execute_command("XPENDING", stream, self.names.group))[0]:
-                    return False
+                try:
+                    if (await self.redis.execute_command("XPENDING", stream, self.names.group))[0]:
+                        return False
+                except ResponseError:
+                    return False  # The next fetch makes the group again, or reports the error.
         return True
 
     def explain(self, verdict: Verdict) -> str:
@@ -139,6 +142,9 @@ class RedisConsumer(RedisSender, Consumer):
         found: list[Delivery] = []
         for stream in self.names.sources:
             found += await self._reclaim(stream, limit - len(found))
+        # Only now: had a later stream failed, these would be held but never handed over.
+        for delivery in found:
+            self._held[delivery.origin][delivery.id] = delivery
         if len(found) == limit:
             self._next_sweep = 0
         return found
@@ -151,7 +157,7 @@ class RedisConsumer(RedisSender, Consumer):
             if not fields:
                 log.error("%s was trimmed from %s before it was handled", entry_id, stream)
             elif entry_id not in held:
-                held[entry_id] = delivery = wire.delivery_of(stream, entry_id, pairs(fields))
+                delivery = wire.delivery_of(stream, entry_id, pairs(fields))
                 delivery.attempt, delivery.crashes = failed + 1, crashes
                 delivery.crashed_alone = bool(alone and crashes)
                 found.append(delivery)

@@ -24,9 +24,7 @@ class RedisDeadLetters(RedisSender, DeadLetterQueue):
                 entries := await call("XRANGE", dlq, start, last[0][0], "COUNT", _PAGE)
             ):
                 start = b"(" + entries[-1][0]
-                letters = (wire.letter_of(raw.decode(), pairs(flat)) for raw, flat in entries)
-                # eventsource-py's name no group, so they may be this one's.
-                yield [letter for letter in letters if letter.group in ("", self.names.group)]
+                yield [wire.letter_of(raw.decode(), pairs(flat)) for raw, flat in entries]
 
     async def resend(self, letters: Sequence[DeadLetter]) -> None:
         group = self.names.group
@@ -34,6 +32,9 @@ class RedisDeadLetters(RedisSender, DeadLetterQueue):
         with self.address.failing_to("replay to"):
             for letter in letters:
                 stream = letter.headers.get("dlq_original_stream", self.destination)
+                if not letter.group:
+                    # Such a letter is every group's, so a mistyped name would take it for nobody.
+                    await self.redis.execute_command("XPENDING", stream, group)
                 entry_id = letter.headers.get("original_message_id")
                 if not (
                     entry_id and await revive(scripts.keys(stream, group), (group, "", entry_id))

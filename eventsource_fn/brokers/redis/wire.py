@@ -22,8 +22,7 @@ _BODY_ONLY = ("aggregate_version", "correlation_id", "causation_id", "actor_id")
 
 class Names:
     def __init__(self, settings: Settings) -> None:
-        self.stream = f"{settings.prefix}:stream"
-        self.sources = settings.sources or (self.stream,)
+        self.sources = settings.sources or (f"{settings.prefix}:stream",)
         self.dlq = settings.dlq or f"{settings.prefix}:stream_dlq"
         self.group = settings.group
         self.source = Source(
@@ -79,11 +78,6 @@ def letter_of(entry_id: str, fields: Fields) -> DeadLetter:
 def copy_for(group: str, fields: Fields, event_id: str) -> Fields:
     """For when an entry must run again but is no longer in the stream. Our other groups skip it."""
     return {**fields, **_encoded({REPLAY_GROUP: group, _REPLAY_ID: event_id})}
-
-
-def event_id_of(delivery: Delivery) -> str:
-    """The id that the event has unless its body holds one."""
-    return delivery.headers.get("event_id") or f"{delivery.origin}:{delivery.id}"
 
 
 def explain(verdict: Verdict, names: Names) -> str:

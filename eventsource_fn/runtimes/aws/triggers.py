@@ -93,7 +93,7 @@ def _sqs(payload: Record, group: str) -> Batch:
     queue = records[0].get("eventSourceARN", "").rpartition(":")[2]
     # Standard queues may carry a group id too, which orders nothing.
     is_fifo = queue.endswith(".fifo")
-    deliveries = []
+    deliveries, bare = [], Received({}, None, queue)
     for record in records:
         system = record.get("attributes") or {}
         delivery = Delivery(
@@ -101,13 +101,15 @@ def _sqs(payload: Record, group: str) -> Batch:
             record["messageId"],
             NO_HEADERS,
             int(system.get("ApproximateReceiveCount", 1)),
+            None,
+            bare,
         )
         if is_fifo or record.get("messageAttributes"):
             attributes = {
                 k: _sqs_attribute(v) for k, v in (record.get("messageAttributes") or {}).items()
             }
             delivery.headers = headers_of(attributes)
-            delivery.receipt = Received(attributes, system.get("MessageGroupId"))
+            delivery.receipt = Received(attributes, system.get("MessageGroupId"), queue)
             delivery.key = (queue, system.get("MessageGroupId")) if is_fifo else None
         deliveries.append(delivery)
     source = Source(system="aws_sqs", name=queue, ordered=is_fifo)
