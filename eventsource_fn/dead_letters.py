@@ -50,6 +50,7 @@ class DeadLetters:
         source: str | None = None,
     ) -> None:
         self._group = group
+        self.other_groups: set[str] = set()  # those whose letters have been passed over
         sources = (source,) if source else ()
         settings = brokers.settings_for(url, prefix, group=group, dlq=dlq, sources=sources)
         self._queue = brokers.make_dead_letter_queue(settings)
@@ -140,7 +141,9 @@ class DeadLetters:
 
     def _matching(self, page: Sequence[DeadLetter], selection: Selection) -> Sequence[DeadLetter]:
         # Groups can share a DLQ. A letter that names none may be this one's.
-        ours = (each for each in page if not self._group or each.group in ("", self._group))
+        ours = [each for each in page if not self._group or each.group in ("", self._group)]
+        if len(ours) < len(page):
+            self.other_groups |= {each.group for each in page} - {"", self._group}
         return [letter for letter in ours if selection.matches(letter)]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from itertools import islice
 from typing import Self
 
@@ -18,31 +19,22 @@ _BATCH = 500
 
 
 class Publisher:
-    """`async with Publisher(url) as p: await p.publish(event)`, or in a script
-    `with Publisher(url) as p: p.publish_blocking(event)`.
+    """`async with Publisher(url) as p: await p.publish(event)`, or in a script, blocking,
+    `with Publisher(url) as p: p.publish(event)`.
     """
 
     def __init__(self, url: str, *, prefix: str | None = None) -> None:
         self._settings = brokers.settings_for(url, prefix)
         brokers.check_sender(self._settings)
         self._sender: Sender | None = None
-        self._blocking: asyncio.Runner | None = None
+        self._blocking = ExitStack()
 
     def __repr__(self) -> str:
         return f"Publisher({str(self._settings.address)!r})"
 
     async def publish(self, *events: Event) -> None:
         """Return once the broker has confirmed every event; raise `BrokerError` if it has not."""
-        if self._blocking and self._blocking.get_loop() is not asyncio.get_running_loop():
-            raise RuntimeError("use `async with Publisher(url)` in async code")
         await publish_with(self._connection(), *events)
-
-    def publish_blocking(self, *events: Event) -> None:
-        """`publish` for code with no event loop. Outside `with`, it connects for this call."""
-        if self._blocking:
-            return self._blocking.run(self.publish(*events))
-        with self:
-            return self.publish_blocking(*events)
 
     async def close(self) -> None:
         sender, self._sender = self._sender, None
@@ -60,25 +52,31 @@ class Publisher:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def __enter__(self) -> Self:
-        runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        try:
+    def __enter__(self) -> BlockingPublisher:
+        if asyncio._get_running_loop():
+            raise RuntimeError("in async code, use `async with Publisher(url)`")
+        with ExitStack() as stack:
+            runner = stack.enter_context(asyncio.Runner(loop_factory=asyncio.new_event_loop))
             runner.run(self.__aenter__())
-        except BaseException:
-            runner.close()
-            raise
-        self._blocking = runner
-        return self
+            stack.callback(lambda: runner.run(self.close()))
+            self._blocking = stack.pop_all()
+        return BlockingPublisher(self, runner)
 
     def __exit__(self, *_: object) -> None:
-        runner, self._blocking = self._blocking, None
-        if runner:
-            with runner:
-                runner.run(self.close())
+        self._blocking.close()
 
     def _connection(self) -> Sender:
         self._sender = self._sender or brokers.make_sender(self._settings)
         return self._sender
+
+
+class BlockingPublisher:
+    def __init__(self, publisher: Publisher, runner: asyncio.Runner) -> None:
+        self._publisher = publisher
+        self._runner = runner
+
+    def publish(self, *events: Event) -> None:
+        self._runner.run(self._publisher.publish(*events))
 
 
 async def publish_with(sender: Sender, *events: Event) -> None:

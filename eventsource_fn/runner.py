@@ -124,6 +124,8 @@ class Runner:
             stack.push_async_callback(self.app.close)
             stack.push_async_callback(self._leave)
             await self.consumer.subscribe()
+            if (dlq := self.consumer.dlq) in self.consumer.source.name.split(","):
+                raise ConfigurationError(f"{dlq} cannot be both a source and the DLQ")
             publish = await self._open_emit_target(stack)
             engine = await self.app.start(
                 store=self._store,

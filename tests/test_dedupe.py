@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 from collections import Counter
 
 import boto3
@@ -163,3 +164,20 @@ async def test_two_workers_racing_on_duplicates_run_each_event_once(redis_server
         assert Counter(workers.handled()) == {f"{tag}-{n}": 1 for n in range(1000)}
         assert all(workers.handled(each) for each in racers)
     assert await bus.dead_letters() == []
+
+
+def test_a_thread_that_timed_out_and_has_returned_holds_no_later_claim():
+    app = App("orders", concurrency=1, retry_delay=0)
+
+    @app.handler(dedupe=True, timeout=0.2)
+    def flaky(event: Order, ctx: Context):
+        if event.fails and ctx.attempt < 3:
+            time.sleep(0.3 if ctx.attempt == 1 else 0)
+            raise ValueError
+
+    @app.handler
+    async def hog(event: Shipped):
+        await asyncio.sleep(0.5)
+
+    bodies = body("e", fails=1), Shipped(order="1")
+    assert deliver(app, *bodies, broker="kafka").outcomes.count("acked") == 2

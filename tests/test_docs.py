@@ -69,12 +69,16 @@ def test_python_samples(page, make_bus):
 
 
 @pages_with(commands)
-def test_commands(page, make_bus):
+def test_commands(page, make_bus, tmp_path):
+    folder = tmp_path if page.name == "README.md" else ROOT
+    if folder is tmp_path:
+        (folder / "shop.py").write_text(blocks(page, "python")[0])
+        (folder / "events.jsonl").write_text(blocks(page, "json")[0])
     for command in on_our_servers("\n".join(commands(page)), make_bus).splitlines():
         arguments = shlex.split(command)[1:]
         if arguments[0] == "run-local" and "://" in command:
             arguments += ["--drain", "--retry-delay", "0"]
-        assert cli(*arguments).out
+        assert cli(*arguments, cwd=folder).out
 
 
 def test_the_readme_shows_the_demos_own_output():

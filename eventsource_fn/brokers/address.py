@@ -62,7 +62,8 @@ class Address:
         return f"{self.scheme}://{login}{self.location}?{urlencode(theirs)}".removesuffix("?")
 
     def allow_only(self, *options: str) -> None:
-        if unknown := sorted(self.options.keys() - {"prefix", *options}):
+        options = ("prefix", *options)
+        if unknown := sorted(self.options.keys() - set(options)):
             raise ConfigurationError(
                 f"{self} has the unknown option {line(unknown[0])}; it takes {', '.join(options)}"
             )

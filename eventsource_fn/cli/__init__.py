@@ -26,23 +26,25 @@ class _Commands(click.Group):
         except click.UsageError as error:
             if type(error).__name__ == "NoArgsIsHelpError":
                 raise
-            status, message = 2, error.format_message()
+            command = error.ctx.command_path if error.ctx else ctx.command_path
+            status, message = 2, f"{error.format_message()} See `{command} --help`."
         except (ConfigurationError, BrokerError) as error:
             if error.__cause__:
                 click.echo(user_traceback(error.__cause__), err=True)
             status, message = 1 if isinstance(error, BrokerError) else 2, str(error)
         except Exception as error:
-            # Raised by the user's code outside a handler, such as the lifespan; or a bug of ours.
+            # With none of the user's code in it, it is a bug of ours.
             if not (traceback := user_traceback(error)):
                 raise
             click.echo(traceback, err=True)
-            status, message = 1, describe(error)
+            status, message = 1, f"the app's lifespan failed: {describe(error)}"
         click.echo(f"{click.style('error:', fg='red', bold=True)} {line(message, 2000)}", err=True)
         ctx.exit(status)
 
 
 @click.group(
     cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"]},
     commands=[run_local.run_local, publish.publish, invoke.invoke, dlq.dlq, check.check],
 )
 @click.version_option(package_name="eventsource-fn", prog_name="eventsource-fn")

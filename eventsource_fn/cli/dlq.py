@@ -81,12 +81,14 @@ def list_(as_json: bool, **flags: Any) -> None:
     """List dead letters, and count them by cause. All stay in place."""
     terminal = Terminal()
     table = letters.Table(terminal)
-    causes: Counter[tuple[str, str]] = Counter()
+    causes: Counter[tuple[str, tuple[str, ...]]] = Counter()
+
+    queue = _open(flags)
 
     async def run() -> None:
-        async with _open(flags) as queue, aclosing(queue.list(**flags)) as found:
+        async with queue, aclosing(queue.list(**flags)) as found:
             async for letter in found:
-                causes[line(letter.error_type or "(none)", 60), letters.handlers(letter)] += 1
+                causes[letter.error_type, letter.handlers] += 1
                 if as_json:
                     terminal.write(json.dumps(letters.record(letter)))
                 else:
@@ -104,9 +106,14 @@ def list_(as_json: bool, **flags: Any) -> None:
     elif rows:
         table.flush()
         terminal.write()
-        terminal.table(["dead letters", "error", "handlers"], rows[:50])
+        terminal.table(
+            ["dead letters", "error", "handlers"],
+            [(n, line(e or "-"), letters.names(h)) for n, e, h in rows[:50]],
+        )
     else:
-        terminal.write("no dead letters" + (" match" if any(flags.values()) else ""))
+        others = line(", ".join(sorted(queue.other_groups)))
+        none = "no dead letters match" if any(flags.values()) else "no dead letters"
+        terminal.write(f"{none}; the groups that have some: {others}" if others else none)
 
 
 @dlq.command()

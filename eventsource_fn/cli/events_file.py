@@ -17,8 +17,8 @@ from ..core.limits import MAX_BYTES, MAX_DEPTH
 _CHUNK = 2**16
 # Joining files with `cat` leaves their byte order marks in the middle.
 _BLANK = re.compile(r"[ \t\r\n\ufeff]*")
-# Only where values end matters here, so numbers are left as text.
-_scan = json.JSONDecoder(parse_int=len, parse_float=len).raw_decode
+# Only where values end matters here, so numbers are not converted. `int` refuses NaN.
+_scan = json.JSONDecoder(parse_int=len, parse_float=len, parse_constant=int).raw_decode
 
 
 class EventsFile:
@@ -39,6 +39,8 @@ def read_events(path: str) -> Iterator[EventsFile]:
     name = "standard input" if path == "-" else path
     with tempfile.TemporaryFile() as spool:
         count = 0
+        if path == "-" and sys.stdin.isatty():
+            print("type events, then Ctrl-D", file=sys.stderr)
         try:
             with open(
                 sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-"
@@ -95,6 +97,8 @@ class _Reader:
                 if "\n" in self._text[error.pos :] or not self._read_more():
                     self._fail_syntax(error)
                 continue
+            except ValueError:
+                self._fail("not valid JSON: it has no NaN or Infinity, so write null", self._at)
             except RecursionError:
                 if not is_line:
                     self._fail(f"the event is nested deeper than {MAX_DEPTH} levels", self._at)
@@ -133,7 +137,8 @@ class _Reader:
         before = len(self._text[: error.pos].rstrip())
         if self._text[error.pos : error.pos + 1] in ("{", "") and before > self._at:
             self._fail(problem, before - 1)
-        self._fail(problem, error.pos)
+        excerpt = self._text[error.pos : error.pos + 20].partition("\n")[0]
+        self._fail(f"{problem} at `{excerpt}`" if excerpt else problem, error.pos)
 
     def _fail_size(self) -> NoReturn:
         self._fail(f"the event is larger than {MAX_BYTES >> 20} MiB", self._at)

@@ -27,14 +27,16 @@ class Table:
 
     def add(self, letter: DeadLetter) -> None:
         error = ": ".join(filter(None, (letter.error_type, letter.error_message)))
+        if len(letter.failures) > 1:
+            error = "; ".join(line(f"{it.error_type}: {it.message}", 80) for it in letter.failures)
         self._rows.append(
             (
                 line(letter.event_id, 500),
                 line(letter.event_type or "-", 60),
                 _age(letter.failed_at),
                 str(letter.attempts or "-"),
-                handlers(letter),
-                line(error or "-", 120),
+                names(letter.handlers),
+                line(error or "-", 250),
             )
         )
         if self._widths or len(self._rows) == _MEASURED_ROWS:
@@ -47,15 +49,15 @@ class Table:
             ]
             self._terminal.write(self._terminal.style(self._padded(_COLUMNS), bold=True))
         for row in self._rows:
-            self._terminal.write(self._padded(row))
+            self._terminal.write(self._terminal.wrap(self._padded(row), sum(self._widths[:2]) + 4))
         self._rows.clear()
 
     def _padded(self, row: tuple[str, ...]) -> str:
         return "  ".join(map(str.ljust, row, self._widths)).rstrip()
 
 
-def handlers(letter: DeadLetter) -> str:
-    return line(", ".join(name for name in letter.handlers if name != NO_HANDLER) or "-", 80)
+def names(handlers: tuple[str, ...]) -> str:
+    return line(", ".join(name for name in handlers if name != NO_HANDLER) or "-", 80)
 
 
 def record(letter: DeadLetter) -> dict[str, Any]:

@@ -108,7 +108,7 @@ class Report:
             lines += (_INDENT + text for text in self._failure(name, error))
         if explanation and verdict.failures:
             lines.append(_INDENT + style(f"[{explanation}]", dim=True))
-        self.terminal.write("\n".join(lines))
+        self.terminal.write("\n".join([self.terminal.wrap(text, len(_INDENT)) for text in lines]))
 
     def _failure(self, name: str, error: Exception) -> list[str]:
         if name == NO_HANDLER:
@@ -172,6 +172,8 @@ def _record(verdict: Verdict, outcome: str) -> dict[str, Any]:
     if verdict.cause:
         record["error_type"] = verdict.cause.error_type
     record["failures"] = msgspec.to_builtins(details(verdict.failures))
+    if verdict.deduped:
+        record["deduped"] = verdict.deduped
     if verdict.emitted:
         record["emitted"] = [
             {"event_id": each.event_id, "event_type": each.event_type} for each in verdict.emitted

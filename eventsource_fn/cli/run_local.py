@@ -5,9 +5,8 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import datetime
 from typing import Any
 
@@ -19,6 +18,7 @@ from ..brokers.address import Address
 from ..core.app import App
 from ..core.encoding import wrap
 from ..core.errors import ConfigurationError
+from ..core.events import RawEvent
 from ..core.messages import Delivery, Message, Verdict
 from ..core.text import line
 from ..runner import Observer, Options, Runner
@@ -143,17 +143,18 @@ async def _run(runner: Runner, messages: Iterator[Message], report: Report) -> N
     signals = 0
 
     def stop() -> None:
-        report.terminal.note(
-            f"stopping: running handlers have {runner.options.grace:g} s; again to stop at once"
-        )
         runner.stop()
+        with suppress(OSError):  # Ctrl-C has also ended whatever was reading our output.
+            grace = f"running handlers have {runner.options.grace:g} s"
+            report.terminal.note(f"stopping: {grace}; again to stop at once")
 
     def on_signal(*_: object) -> None:
         nonlocal signals
         signals += 1
         if signals > 1:
-            sys.stderr.flush()
-            os._exit(1)  # Nothing unfinished has been acknowledged, so it all comes back.
+            with suppress(OSError):
+                os.write(2, b"\nstopped: what was not acknowledged will be delivered again\n")
+            os._exit(1)
         loop.call_soon_threadsafe(stop)
 
     previous = {each: signal.signal(each, on_signal) for each in (signal.SIGINT, signal.SIGTERM)}
@@ -169,6 +170,7 @@ class _Observer(Observer):
         self._report = report
 
     def started(self, runner: Runner) -> None:
+        self._runner = runner
         report, consumer, flags = self._report, runner.consumer, runner.options
         report.dlq = consumer.dlq
         # A tick is the only delivery here that did not come from the broker.
@@ -183,11 +185,18 @@ class _Observer(Observer):
         if consumer.dlq:
             group = f" as group {consumer.source.group}" if consumer.source.group else ""
             report.say(line(f"consuming {consumer.source.name}{group}; DLQ {consumer.dlq}", 500))
+        routes = runner.app.routes
+        types = [name for name, route in routes.by_name().items() if route.handlers]
+        if types := types + ["any other type"] * bool(routes.handlers_of(RawEvent)):
+            report.say(line(f"handling {', '.join(types)}", 500))
         if runner.is_emulated and not flags.drain:
             report.say("nothing can publish to an emulation: pass --events FILE, or Ctrl-C to stop")
 
     def attempt(self, verdict: Verdict) -> None:
-        self._report.attempt(verdict)
+        try:
+            self._report.attempt(verdict)
+        except BrokenPipeError:
+            self._runner.stop()  # As on SIGTERM, so that what is running is still acknowledged.
 
     def next_due(self, job: str, instant: datetime) -> None:
         self._report.next_due(job, instant)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import shutil
 import sys
 import time
@@ -23,7 +24,8 @@ _PIPED_PROGRESS_SECONDS = 10.0
 class Terminal:
     def __init__(self, out: TextIO | None = None) -> None:
         self._out = out or sys.stdout
-        self._has_colour = self._out.isatty() and not os.environ.get("NO_COLOR")
+        self._is_screen = self._out.isatty()
+        self._has_colour = self._is_screen and not os.environ.get("NO_COLOR")
         self._is_live = sys.stderr.isatty()
         self._has_progress = False
         self._next_progress = time.monotonic() + (1 if self._is_live else _PIPED_PROGRESS_SECONDS)
@@ -34,6 +36,21 @@ class Terminal:
 
     def style(self, text: str, **style: Any) -> str:
         return click.style(text, **style) if self._has_colour else text
+
+    def wrap(self, text: str, indent: int) -> str:
+        """On a terminal, break between words rather than within them."""
+        if not self._is_screen or len(text) <= (width := shutil.get_terminal_size().columns):
+            return text
+        lines, used = [""], 0
+        for piece in re.findall(r" *\S+", text):
+            length = len(click.unstyle(piece))
+            if used + length > width and used > min(indent, width // 2):
+                piece = " " * min(indent, width // 2) + piece.lstrip()
+                lines.append("")
+                used, length = 0, len(click.unstyle(piece))
+            lines[-1] += piece
+            used += length
+        return "\n".join(lines)
 
     def write(self, text: str = "") -> None:
         self.clear_progress()
@@ -70,7 +87,7 @@ class Terminal:
             table.add_column(Text(column), overflow="fold")
         for row in rows:
             table.add_row(*(Text("\n".join(map(printable, _lines(cell)))) for cell in row))
-        console = Console(file=self._out, width=None if self._out.isatty() else 250)
+        console = Console(file=self._out, width=None if self._is_screen else 250)
         with console.capture() as captured:
             console.print(table)
         self.write("\n".join(text.rstrip() for text in captured.get().splitlines()))

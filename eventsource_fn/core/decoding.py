@@ -15,7 +15,7 @@ from .envelopes import Content, Fields, text_of, unwrap
 from .errors import DeserializationError, NoHandlerError, PermanentError
 from .events import Event, RawEvent, Tick, wire_field, wire_name
 from .handlers import Handler
-from .ids import DEFAULT_SUFFIX
+from .ids import DEFAULT_MARK
 from .lenient import respell
 from .limits import SAFE_BYTES, check_limits
 from .messages import Delivery
@@ -65,7 +65,7 @@ class Decoder:
                 decode_known, routes = self._routes.shortcut or self._routes.build_shortcut()
                 event = decode_known(body)
                 event_id = event.event_id
-                if event_id and not event_id.endswith(DEFAULT_SUFFIX) and event.occurred_at.tzinfo:
+                if event_id and DEFAULT_MARK not in event_id and event.occurred_at.tzinfo:
                     route, headers = routes[type(event)], delivery.headers
                     return [Work(route.name, event_id, headers, event, route.handlers, route.names)]
             except Exception:  # noqa: S110

@@ -38,7 +38,7 @@ def encode(event: Event) -> Message:
         if not isinstance(event, RawEvent):
             # Constructing a struct checks no types.
             event = msgspec.json.decode(body, type=type(event), strict=False)
-    except (TypeError, ValueError, RecursionError, DeserializationError) as error:
+    except (TypeError, NameError, ValueError, RecursionError, DeserializationError) as error:
         raise ValueError(f"cannot publish this {event.event_type}: {error}") from None
     fields = {
         "event_id": event.event_id,

@@ -9,6 +9,7 @@ from uuid import UUID
 import msgspec
 from msgspec import field
 
+from .errors import ConfigurationError
 from .ids import default_id, default_uuid
 
 
@@ -28,7 +29,27 @@ class _EventMeta(msgspec.StructMeta):
             probe = msgspec.defstruct("probe", ["event_type"], rename=rename)
             options.setdefault("tag_field", probe.__struct_encode_fields__[0])
             bases = (_with_renamed_envelope(bases, rename),)
-        return super().__new__(mcls, name, bases, namespace, **options)
+        is_ours = namespace.get("__module__") == __name__
+        if not is_ours and "event_type" in namespace:
+            raise ConfigurationError(
+                f'{name} sets event_type: name its type as in `class {name}(Event, tag="...")`'
+            )
+        cls = super().__new__(mcls, name, bases, namespace, **options)
+        _refuse_silent_mistakes(cls, namespace)
+        return cls
+
+
+def _refuse_silent_mistakes(cls: _EventMeta, namespace: dict[str, Any]) -> None:
+    has_key = "ordering_key" in namespace and "ordering_key" not in cls.__struct_fields__
+    if has_key and not isinstance(namespace["ordering_key"], property):
+        raise ConfigurationError(f"{cls.__name__}.ordering_key must be a @property")
+    for name in cls.__struct_fields__:
+        # msgspec would take the other library's marker for the field's default value.
+        if type(namespace.get(name)).__module__ in ("dataclasses", "pydantic.fields"):
+            raise ConfigurationError(
+                f"{cls.__name__}.{name}: use msgspec.field() for a default, and "
+                "Annotated[..., msgspec.Meta()] for a constraint"
+            )
 
 
 def _with_renamed_envelope(bases: tuple[type, ...], rename: Any) -> Any:

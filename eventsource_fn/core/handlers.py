@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 
 Dedupe = bool | Callable[[Any], object]
 
+_PARAMETERS = (
+    "its parameters must be the event, or for a job the Tick, and then optionally a Context; "
+    "register a method as app.handler(instance.method)"
+)
+
 
 class Handler(msgspec.Struct, frozen=True, kw_only=True):
     name: str
@@ -55,16 +60,19 @@ def inspect_handler(
         if inspect.isgeneratorfunction(plain) or inspect.isasyncgenfunction(plain):
             raise ConfigurationError("it is a generator, so its body would never run")
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-            raise ConfigurationError(f"timeout must be above 0 seconds, not {timeout!r}")
+            raise ConfigurationError(
+                f"timeout must be a number of seconds above 0, not {timeout!r}"
+            )
         if not isinstance(dedupe, bool) and not callable(dedupe):
             raise ConfigurationError("dedupe must be True or a function of the event")
         event, *context = _annotations(function, plain, scope)
         if context and _alternatives(context[0])[0] not in (Context, None):
-            raise ConfigurationError("its second parameter must be a Context")
+            raise ConfigurationError(_PARAMETERS)
         classes = _alternatives(event)
         if not all(isinstance(cls, type) and issubclass(cls, Event) for cls in classes):
             raise ConfigurationError(
-                "annotate its first parameter with an Event class, or a union of them"
+                "annotate its first parameter with a subclass of Event, or a union of them"
+                + (f", not {getattr(event, '__name__', event)}" if event else "")
             )
     except ConfigurationError as error:
         raise ConfigurationError(f"handler {name}: {error}") from None
@@ -102,7 +110,7 @@ def _annotations(function: Callable[..., Any], plain: Any, scope: Mapping[str, A
         if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
     ]
     if not taken or any(p not in taken for p in required):
-        raise ConfigurationError("its parameters must be (event) or (event, ctx)")
+        raise ConfigurationError(_PARAMETERS)
     return [hints.get(p.name) for p in taken]
 
 

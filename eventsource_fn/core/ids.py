@@ -3,16 +3,17 @@
 import os
 import uuid
 
-# Default ids end in this, which is how `ctx.emit` knows that it may replace one.
+# Default ids hold this, which is how `ctx.emit` knows that it may replace one.
 # It leaves 90 random bits in each id.
-DEFAULT_SUFFIX = os.urandom(4).hex()
+DEFAULT_MARK = f"-{os.urandom(4).hex()}"
 
 # Stored in users' dedupe records by way of derived ids: never change it.
 _NAMESPACE = uuid.UUID("6f1b7c0e-52d4-4b0a-9a57-0c1e6d3f8a21")
 
 
 def default_id() -> str:
-    return str(uuid.uuid4())[:-8] + DEFAULT_SUFFIX
+    text = str(uuid.uuid4())
+    return text[:23] + DEFAULT_MARK + text[32:]
 
 
 def default_uuid() -> uuid.UUID:
@@ -20,7 +21,7 @@ def default_uuid() -> uuid.UUID:
 
 
 def is_default(value: object) -> bool:
-    return str(value).endswith(DEFAULT_SUFFIX)
+    return DEFAULT_MARK in str(value)
 
 
 def derived_id(*parts: str | bytes) -> str:

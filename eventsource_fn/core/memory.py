@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from . import telemetry
 from .dedupe import MemoryStore
+from .encoding import encode
 from .engine import Engine
 from .events import Event
 from .feed import Feed, Publish
@@ -90,6 +91,5 @@ def _publishing(events: Sequence[Event]) -> Iterator[list[Delivery]]:
 
 def _deliveries(events: Sequence[Event]) -> list[Delivery]:
     for event in events:
-        if not isinstance(event, Event):
-            raise TypeError(f"expected an Event, not {type(event).__name__}")
+        encode(event)  # What a broker's publisher would refuse is refused here too.
     return [Delivery(b"", event.event_id, event=event) for event in events]

@@ -70,6 +70,7 @@ class Routes:
         handlers = self.handlers_of(cls)
         try:
             decode = msgspec.json.Decoder(cls, strict=False).decode
+            _refuse_unknown_types(msgspec.inspect.type_info(cls), set())
         except (TypeError, NameError) as error:
             raise ConfigurationError(f"{cls.__name__} cannot be decoded: {error}") from None
         return Route(wire_name(cls), cls, decode, handlers, tuple(each.name for each in handlers))
@@ -90,6 +91,21 @@ class Routes:
                     f"{cls.__qualname__} are both {wire_name(cls)!r} on the wire: give one a tag="
                 )
         return classes
+
+
+def _refuse_unknown_types(info: object, seen: set[int]) -> None:
+    """msgspec accepts any class as a field's type, and then refuses every value for it."""
+    if isinstance(info, msgspec.inspect.CustomType) and info.cls is not object:
+        raise TypeError(
+            f"a field has the type {info.cls.__name__}; use a JSON type, a msgspec.Struct "
+            "or a dataclass"
+        )
+    if isinstance(info, tuple):
+        for part in info:
+            _refuse_unknown_types(part, seen)
+    elif isinstance(info, msgspec.inspect.Type | msgspec.inspect.Field) and id(info) not in seen:
+        seen.add(id(info))
+        _refuse_unknown_types(msgspec.structs.astuple(info), seen)
 
 
 def _has_our_id(cls: type[Event]) -> bool:

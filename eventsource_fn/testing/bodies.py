@@ -19,4 +19,6 @@ def message_of(body: Body) -> Message:
         return encode(body)
     if isinstance(body, Mapping):
         return wrap(msgspec.json.encode(body))
+    if not isinstance(body, str | bytes):
+        raise TypeError(f"each body is an event, a dict, text or bytes, not {body!r:.60}")
     return wrap(body.encode() if isinstance(body, str) else body)

@@ -47,11 +47,7 @@ def deliver(app: App, *bodies: Body, state: Any = FROM_LIFESPAN, broker: str = "
 
     `state` stands in for the app's lifespan. Emitted events are collected, not delivered.
     """
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
+    if asyncio._get_running_loop():
         raise RuntimeError("in an async test, use `await deliver_async(...)`")
     return asyncio.run(deliver_async(app, *bodies, state=state, broker=broker))
 

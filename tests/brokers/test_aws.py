@@ -176,3 +176,20 @@ async def test_letters_that_aws_wrote_are_listed_and_replayed():
     assert ["place in the stream" in each.not_replayable for each in await bus.dead_letters()] == [
         True
     ]
+
+
+async def test_queues_that_share_a_dlq_keep_to_their_own_letters():
+    ours, theirs = SqsBus("sqs"), SqsBus("sqs")
+    await ours.run(make_app(), order("ours", permanent=True))
+    await theirs.run(make_app(), order("theirs", permanent=True), dlq=ours.dlq_name)
+    async with ours.dlq() as dlq:
+        assert await dlq.replay(all=True) == 1
+    assert "theirs" in ours.receive(ours.dlq_url)[0]["Body"]
+
+
+async def test_a_source_that_fails_costs_the_others_no_message():
+    bus, doomed, app = SqsBus("sqs", max_receives=1), SqsBus("sqs"), make_app()
+    async with bus.worker(app, sources=(bus.name, doomed.name)):
+        bus.sqs.delete_queue(QueueUrl=doomed.queue_url)
+        await bus.publish(order("e"))
+        await until(lambda: app.handled)

@@ -113,8 +113,10 @@ def test_list_filters_and_counts(bus, three_letters):
     assert listed("--handler", "audit") == listed("--error", "KeyError") == ["b"]
     summary = records(dlq(bus, "list", "--json"))[-1]["summary"]
     assert summary["dead_letters"] == 3
-    assert {"count": 1, "error_type": "ValueError", "handlers": "charge"} in summary["causes"]
+    assert {"count": 1, "error_type": "ValueError", "handlers": ["charge"]} in summary["causes"]
     assert dlq(bus, "list", "--type", "Nope").out == "no dead letters match\n"
+    mistyped = cli("dlq", "list", *bus.flags, "--group", "odrers").out
+    assert mistyped == "no dead letters; the groups that have some: orders\n"
 
 
 @on_redis

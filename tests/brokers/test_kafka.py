@@ -1,6 +1,9 @@
 """Against librdkafka's mock cluster, whose faults these tests control."""
 
 import asyncio
+import os
+import subprocess
+import sys
 
 import pytest
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
@@ -9,11 +12,11 @@ from eventsource_fn import App, BrokerError, Context
 from eventsource_fn.brokers.kafka.offsets import Offsets
 from tests.support import until
 from tests.support.buses import Bus
-from tests.support.kafka_mock import OFFSET_COMMIT, PRODUCE
+from tests.support.kafka_mock import FIND_COORDINATOR, OFFSET_COMMIT, PRODUCE
 from tests.support.orders import Order, body, make_app, order
 from tests.support.workers import Workers
 
-UNKNOWN_TOPIC, TOO_LARGE, REBALANCING, NOT_AUTHORIZED = 3, 10, 27, 29
+UNKNOWN_TOPIC, TOO_LARGE, REBALANCING, NOT_AUTHORIZED, GROUP_NOT_AUTHORIZED = 3, 10, 27, 29, 30
 
 
 @pytest.fixture
@@ -162,3 +165,35 @@ async def test_an_outage_is_one_log_line(bus, caplog):
         await bus.publish(order("after"))
         await until(lambda: "after" in app.handled)
     assert caplog.text.count("trying again until it works") == 1
+
+
+UNPACKABLE = """
+import asyncio, sys
+from aiokafka import AIOKafkaProducer
+class Latin1(str):
+    def encode(self, *_): return b"caf\\xe9"
+async def main():
+    async with AIOKafkaProducer(bootstrap_servers=sys.argv[1]) as producer:
+        headers = [(Latin1("cafe"), b"")]
+        await producer.send(sys.argv[2], b"{}", partition=int(sys.argv[3]), headers=headers)
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize("bad", [0, 3])
+async def test_a_record_that_cannot_be_unpacked_costs_no_other_partition_a_record(bus, caplog, bad):
+    for partition in {0, 1, 2, 3} - {bad}:
+        await put(
+            bus, *({"value": body(f"{partition}-{n}")} for n in range(10)), partition=partition
+        )
+    command = [sys.executable, "-c", UNPACKABLE, bus.mock.address, bus.topic, str(bad)]
+    subprocess.run(command, env=os.environ | {"AIOKAFKA_NO_EXTENSIONS": "1"}, check=True)
+    app = make_app()
+    async with bus.worker(app):
+        await until(lambda: len(app.handled) == 30 and f"partition {bad} of" in caplog.text)
+
+
+async def test_a_group_that_is_not_allowed_is_an_error_at_the_start(bus):
+    bus.mock.fail_next(FIND_COORDINATOR, *[GROUP_NOT_AUTHORIZED] * 100)
+    with pytest.raises(BrokerError, match="cannot use the group orders"):
+        await bus.run(make_app())

@@ -15,8 +15,8 @@ BODIES = [
     body("wrong", fails=[]),
     b'{"event_type": "Other", "event_id": "other"}',
 ]
-# Times and positions differ from run to run.
-VARYING = re.compile("timestamp|retry-at|original_(message_id|offset|partition)")
+# Times, positions and SQS's queue names differ from run to run.
+VARYING = re.compile("timestamp|retry-at|original_(message_id|offset|partition)|dlq_original_queue")
 
 
 async def observe(bus):

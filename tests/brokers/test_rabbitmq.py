@@ -1,6 +1,7 @@
 import asyncio
 
 import aio_pika
+import pamqp.header
 import pytest
 
 from eventsource_fn import App, BrokerError, Context, Publisher
@@ -160,3 +161,32 @@ async def test_a_letter_that_the_broker_wrote_is_listed(bus):
     (letter,) = await until(bus.dead_letters)
     assert (letter.event_id, letter.event_type) == ("rejected", "Order")
     assert letter.error_message == "dead-lettered by RabbitMQ: rejected"
+
+
+@pytest.mark.parametrize(
+    ("properties", "written", "instead"),
+    [
+        ({"timestamp": 1_700_000_000}, (1_700_000_000).to_bytes(8), (17 * 10**14).to_bytes(8)),
+        ({"correlation_id": "ZZZZ"}, b"ZZZZ", b"\xff\xfe\x80\x81"),
+        ({"headers": {"ZZZZ": 1}}, b"ZZZZ", b"\xff\xfe\x80\x81"),
+        ({"headers": {"large": "x" * 129_500}}, b"", b""),
+    ],
+    ids=["microseconds", "binary id", "binary header name", "headers near the frame limit"],
+)
+async def test_odd_properties_block_nothing(bus, monkeypatch, properties, written, instead):
+    await bus.join()
+    marshal = pamqp.header.ContentHeader.marshal
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            pamqp.header.ContentHeader, "marshal", lambda it: marshal(it).replace(written, instead)
+        )
+        await put(bus, body("odd", fails=9), **properties)
+    app = make_app(max_retries=1)
+
+    @app.handler
+    async def loud(event: Order):
+        assert not event.fails, "x" * 5000
+
+    await bus.run(app, order("fine"))
+    assert app.handled == ["fine"]
+    assert [letter.body for letter in await bus.dead_letters()] == [body("odd", fails=9)]

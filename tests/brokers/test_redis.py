@@ -4,7 +4,7 @@ import time
 import pytest
 import redis
 
-from eventsource_fn import App, Context, Publisher
+from eventsource_fn import App, BrokerError, ConfigurationError, Context, Publisher
 from tests.support import until
 from tests.support.buses import Bus
 from tests.support.orders import Order, Shipped, body, make_app, order
@@ -182,6 +182,38 @@ async def test_only_a_bounded_number_of_entries_is_taken_ahead(bus):
 
 def test_the_blocking_publisher(bus):
     with Publisher(bus.url, prefix=bus.prefix) as publisher:
-        publisher.publish_blocking(order("a"), order("b"))
-    Publisher(f"{bus.url}?prefix={bus.prefix}").publish_blocking(order("c"))
+        publisher.publish(order("a"), order("b"))
+    with Publisher(f"{bus.url}?prefix={bus.prefix}") as publisher:
+        publisher.publish(order("c"))
     assert [fields[b"event_id"] for _, fields in bus.redis.xrange(bus.stream)] == [b"a", b"b", b"c"]
+
+
+async def test_a_source_cannot_be_the_dlq(bus):
+    with pytest.raises(ConfigurationError, match="both a source and the DLQ"):
+        await bus.run(make_app(), dlq=bus.stream)
+
+
+async def test_a_sweep_that_fails_on_one_stream_strands_nothing_of_another(bus):
+    app, other = make_app(), f"{bus.prefix}-other"
+    runner = bus.runner(app, None, drain=True, sources=(bus.stream, other), pending_idle_ms=500)
+    reclaim = runner.consumer._reclaim
+
+    async def then_delete_the_other(stream, limit):
+        found = await reclaim(stream, limit)
+        if found and not app.is_mended:
+            app.is_mended = bus.redis.delete(other)
+        return found
+
+    runner.consumer._reclaim = then_delete_the_other
+    await bus.publish(order("e", fails=1))
+    await runner.run()
+    assert app.handled == ["e"]
+
+
+async def test_a_letter_with_no_group_is_not_replayed_to_a_mistyped_one(bus):
+    await bus.run(make_app())
+    bus.redis.xadd(f"{bus.stream}_dlq", {"payload": body("e"), "original_message_id": "1-0"})
+    async with bus.dlq("odrers") as dlq:
+        with pytest.raises(BrokerError, match="NOGROUP"):
+            await dlq.replay(all=True)
+    assert len(await bus.dead_letters()) == 1

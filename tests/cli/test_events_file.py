@@ -44,12 +44,13 @@ def test_every_form_gives_the_same_events(tmp_path, form):
         (b'{"a": 1}\n{"a": 2\n\n{"a": 3}\n', 2),
         (b'{"a": 1}\n{"a": "open\n{"a": 3}\n', 2),
         (b'{"a": 1}\n{"a": 2', 2),
+        (b'{"a": 1}\n{"a": NaN}\n', 2),
         (b'[\n  {"a": 1}\n  {"a": 2}\n]', 3),
         (b'[\n  {\n    "a": 1,\n    b: 2\n  }\n]', 4),
         (b'{"a": 1}\n{"a": "caf\xe9"}\n', 2),
         (b'{"a": 1}\n' * 50_000 + b"oops\n", 50_001),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_syntax_error_names_its_line(tmp_path, data, number):
     with pytest.raises(ConfigurationError, match=f"events, line {number}: "):
@@ -64,7 +65,11 @@ def test_an_event_past_the_size_limit_is_refused(tmp_path, monkeypatch):
 
 
 values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=8),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text(max_size=8),
     lambda inner: (
         st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=3)
     ),

@@ -247,3 +247,18 @@ def test_invoke_handles_an_event_and_names_each_handler_that_failed():
     )
     paid = b'{"event_type": "order.paid", "order_id": "1", "total": 1}'
     assert "ship ok" in cli("invoke", "examples/orders.py", "--event", "-", input=paid).out
+
+
+def test_a_signal_stops_a_worker_whose_output_is_closed(folder):
+    command = [*COMMAND, "run-local", "shop"]
+    with subprocess.Popen(
+        command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as worker:
+        next(text for text in worker.stdout if b"next due" in text)
+        worker.stdout.close()
+        worker.send_signal(signal.SIGINT)
+        try:
+            worker.wait(30)
+        finally:
+            worker.kill()
+    assert worker.returncode in (1, 120)  # 120 is Python's own, for output that it cannot flush.

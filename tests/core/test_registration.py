@@ -124,3 +124,27 @@ def test_included_handlers_keep_their_own_apps_state():
     result = deliver(main, order("a"), {"event_type": "Noise"}, broker="sqs")
     assert steps == ["bare got main", "own got own", "own closed", "main closed"]
     assert sorted(result.outcomes) == ["acked", "skipped"]
+
+
+@pytest.mark.parametrize(
+    ("source", "fix"),
+    [
+        ("event_type = 'order.placed'", "tag="),
+        ("event_type: str = 'order.placed'", "tag="),
+        ("def ordering_key(self): return 'k'", "@property"),
+        ("items: list = dataclasses.field(default_factory=list)", "msgspec.field"),
+        ("paths: dict[str, list[pathlib.Path]]", "the type Path"),
+    ],
+)
+def test_habits_from_other_libraries_are_refused_with_their_fix(source, fix):
+    program = f"""
+import dataclasses, pathlib
+class Mine(Event):
+    {source}
+app = App("test")
+@app.handler
+def handle(event: Mine): ...
+deliver(app)
+"""
+    with pytest.raises(ConfigurationError, match=fix):
+        exec(compile(program, "mine", "exec", dont_inherit=True), dict(globals()))

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import pytest
 
-from eventsource_fn import App, ConfigurationError, Context, HandlerDispatchError, Tick
+from eventsource_fn import App, ConfigurationError, Context, DeadLetters, HandlerDispatchError, Tick
 from eventsource_fn import testing as kit
 from eventsource_fn.runtimes.aws import (
     DynamoDBChange,
@@ -46,6 +46,8 @@ def partial(monkeypatch):
 def dlq(moto, monkeypatch):
     bus = SqsBus("sqs")
     monkeypatch.setenv("EVENTSOURCE_FN_DEAD_LETTERS", f"sqs://{bus.dlq_name}")
+    bus.url = f"sqs://{bus.dlq_name}"
+    bus.dlq = lambda group: DeadLetters(bus.url, dlq=bus.dlq_name)
     bus.letters = lambda: asyncio.run(bus.dead_letters())
     return bus
 

@@ -10,6 +10,7 @@ from . import missing
 
 PRODUCE = 0
 OFFSET_COMMIT = 8
+FIND_COORDINATOR = 10
 
 
 class KafkaMock:

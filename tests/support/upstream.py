@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import sys
 import uuid
 from decimal import Decimal
@@ -58,8 +59,8 @@ async def main():
         while action == "fail" and not await list_letters(bus):
             await (bus.recover_pending_messages() if kind == "redis" else asyncio.sleep(0.1))
         await asyncio.sleep(0.2)
-    print(json.dumps(result))
-    await bus.disconnect()
+    print(json.dumps(result), flush=True)
+    os._exit(0)  # On Kafka, its disconnect waits half a minute.
 
 
 asyncio.run(main())

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from itertools import islice
 
 from ...core.errors import ConfigurationError
+from ...core.text import line
 from ..letters import DeadLetter
 from ..port import DeadLetterQueue, Settings
 from . import wire
@@ -21,6 +22,7 @@ class SqsDeadLetters(SqsSender, DeadLetterQueue):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._dlq = settings.dlq or ""
+        self._other_queues: set[str] = set()
         self._removed: set[str] = set()  # of the current page
         self._replayed: dict[int, datetime] = {}  # when, by the hash of the event's id
 
@@ -62,7 +64,7 @@ class SqsDeadLetters(SqsSender, DeadLetterQueue):
                     )
             finally:
                 handles.seek(0)
-                while batch := [line.strip() for line in islice(handles, 1000)]:
+                while batch := [text.strip() for text in islice(handles, 1000)]:
                     await self.hide(self._dlq, batch, 0)
 
     async def resend(self, letters: Sequence[DeadLetter]) -> None:
@@ -78,11 +80,14 @@ class SqsDeadLetters(SqsSender, DeadLetterQueue):
         self._removed.update(handles)
 
     def _is_ours(self, letter: DeadLetter) -> bool:
-        """Several queues may share one DLQ."""
-        return letter.headers.get(wire.ORIGINAL_QUEUE, "") in (
-            "",
-            self.destination.rpartition(":")[2],
-        )
+        """Several queues may share one DLQ. Named as the broker itself, it shows all it has."""
+        queue, origin = self.destination.rpartition(":")[2], letter.headers.get(wire.ORIGINAL_QUEUE)
+        if not origin or queue in (origin, self._dlq.rpartition(":")[2]):
+            return True
+        if origin not in self._other_queues:
+            self._other_queues.add(origin)
+            log.info("leaving out the dead letters that came from the queue %s", line(origin))
+        return False
 
     def _is_back(self, letter: DeadLetter) -> bool:
         """A queue has no end to stop at, so a replay could otherwise chase its own letters."""

@@ -10,7 +10,7 @@ from typing import Any
 import aio_pika
 from aio_pika.abc import AbstractConnection
 
-from ..address import Address
+from ..address import TLS_OPTIONS, Address
 from ..port import CONNECT_TIMEOUT, SEND_TIMEOUT
 from .properties import tolerate_odd_properties
 from .wire import Parcel
@@ -26,6 +26,7 @@ class Link:
     """
 
     def __init__(self, address: Address) -> None:
+        address.allow_only(*TLS_OPTIONS, "heartbeat", "name", "auth")
         self._address = address
         self._url = address.client_url()
         self._tls = address.tls("amqps")

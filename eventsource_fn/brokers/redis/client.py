@@ -10,7 +10,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as RedisConnectionError
 
 from ...core.errors import ConfigurationError
-from ..address import Address
+from ..address import TLS_OPTIONS, Address
 from ..port import CONNECT_TIMEOUT, SEND_TIMEOUT
 
 _TLS_NAMES = {"cafile": "ssl_ca_certs", "certfile": "ssl_certfile", "keyfile": "ssl_keyfile"}
@@ -18,6 +18,7 @@ _TLS_NAMES = {"cafile": "ssl_ca_certs", "certfile": "ssl_certfile", "keyfile": "
 
 def make_client(address: Address) -> Any:
     """Replies come as Redis sends them, whatever shape this version of redis-py prefers."""
+    address.allow_only(*TLS_OPTIONS, "db", "username", "password", "client_name")
     url = address.client_url()
     options: dict[str, Any] = {}
     if address.tls("rediss"):

@@ -33,6 +33,7 @@ class RedisConsumer(RedisSender, Consumer):
         self._idle_ms = settings.pending_idle_ms
         self._name = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}"
         self._held: dict[str, dict[str, Delivery]] = {each: {} for each in self.names.sources}
+        self._named_sources = settings.sources
         self._next_sweep = 0.0
         self._is_subscribed = False
         self._scripts = {
@@ -43,6 +44,9 @@ class RedisConsumer(RedisSender, Consumer):
     async def subscribe(self) -> None:
         await self.connect()
         with self.address.failing_to(f"consume {self.source.name} on"):
+            for stream in self._named_sources:
+                if not await self.redis.exists(stream):
+                    log.warning("the stream %s does not exist yet; is that its name?", stream)
             await self._create_groups()
             for stream in self.names.sources:
                 await self._reclaim(stream, 0)  # Fails now if scripts or XPENDING IDLE are barred.
