@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import sys
 import uuid
 from decimal import Decimal
@@ -60,7 +59,7 @@ async def main():
             await (bus.recover_pending_messages() if kind == "redis" else asyncio.sleep(0.1))
         await asyncio.sleep(0.2)
     print(json.dumps(result), flush=True)
-    os._exit(0)  # On Kafka, its disconnect waits half a minute.
+    await bus.shutdown(1)
 
 
 asyncio.run(main())
