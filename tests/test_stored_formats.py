@@ -69,7 +69,8 @@ async def store_in_kafka(bus):
 
 
 async def store_in_sqs(bus):
-    details = {"cause": CAUSE, "attributes": {"extra": ["String", "x"]}, "base64_body": True}
+    cause = CAUSE | {"dlq_original_queue": bus.name}
+    details = {"cause": cause, "attributes": {"extra": ["String", "x"]}, "base64_body": True}
     attributes = {"dlq_details": {"DataType": "String", "StringValue": json.dumps(details)}}
     bus.sqs.send_message(
         QueueUrl=bus.dlq_url, MessageBody=b64encode(BODY).decode(), MessageAttributes=attributes

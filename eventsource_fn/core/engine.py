@@ -117,9 +117,9 @@ class Engine:
                 job.unwritten = self._decide(job)
             job.wait = 0, self._real_clock
         except Exception as error:
-            feed.error = error
+            # A fault of ours or of the observer's. Whoever waits for the feed raises it.
+            feed.error, feed.is_stopping, feed.report = error, True, None
             feed.wake()
-            return
         if job.verdict is None and feed.is_stopping:
             self._hold(job)
         if job.verdict is None:

@@ -24,7 +24,6 @@ class Queue:
         if not names:
             raise UnresolvedError(f"{role}, {text_of(reference)}, is not defined in this template")
         self.name = names[0]
-        self._template = template
         self._properties = template.properties(self.name)
 
     @property
