@@ -24,7 +24,7 @@ from tests.support.servers import HOST
 def artifact(tmp_path_factory):
     """By the Makefile that `sam build` runs, with this machine's wheels for Lambda's."""
     folder = tmp_path_factory.mktemp("artifact")
-    settings = [f"ARTIFACTS_DIR={folder}", f"PYTHON={sys.executable}", "LAMBDA_WHEELS=--no-compile"]
+    settings = [f"ARTIFACTS_DIR={folder}", f"PYTHON={sys.executable}", "LAMBDA_WHEELS="]
     command = ["make", "-f", "runtimes/aws-lambda/Makefile", "build-OrdersFunction", *settings]
     subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
     return folder
