@@ -19,8 +19,8 @@ from .core.app import FROM_LIFESPAN, App
 from .core.clock import Clock, FastForward
 from .core.engine import Engine
 from .core.errors import BrokerError, ConfigurationError
-from .core.events import Event, tick_of
-from .core.feed import Feed, Publish
+from .core.events import tick_of
+from .core.feed import Feed, Publish, publish_nowhere
 from .core.messages import Delivery, Message, Source, Verdict
 from .core.policy import NO_RETRIES, RetryPolicy
 from .publisher import Publisher, batches, publish_with
@@ -252,7 +252,7 @@ class Runner:
         if self.consumer.source.shared and not self.options.sources:
             return functools.partial(publish_with, bus)
         if self._emulation:
-            return _only_show
+            return publish_nowhere
         if not self.consumer.source.shared:
             return None
         # Not back into a source, which is someone else's.
@@ -265,7 +265,3 @@ class Runner:
             await asyncio.wait_for(self.consumer.close(), 3 * CONNECT_TIMEOUT)
         except (BrokerError, TimeoutError) as error:
             log.warning("what was not acknowledged comes back later: %s", error)
-
-
-async def _only_show(*events: Event) -> None:
-    """The verdict lists what was emitted, which is all that an emulated queue does with it."""

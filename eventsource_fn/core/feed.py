@@ -24,6 +24,10 @@ Publish = Callable[..., Awaitable[None]]  # takes events
 DeadLetter = Callable[[Delivery, Cause], Awaitable[None]]
 
 
+async def publish_nowhere(*events: Event) -> None:
+    """For an emulation with no bus to emit to. The verdict still lists the events."""
+
+
 class Worker(Protocol):
     """A long-running process's side of a feed. A function has none: its platform retries."""
 

@@ -11,7 +11,7 @@ from ..runtimes.host import DEAD_LETTERS
 from .findings import Finding, UnresolvedError, known, number
 from .functions import functions_of
 from .jobs import check_jobs
-from .queues import Queue, declared_partial, reports_failures
+from .queues import Queue, declared_partial, queue_of, reports_failures
 from .template import Template, dig
 from .triggers import Trigger, triggers_of
 from .variables import URL_SCHEMES, check_variable
@@ -65,12 +65,8 @@ def _partial_responses(app: App, trigger: Trigger) -> Iterator[Finding]:
         )
 
 
-def _queue_of(trigger: Trigger) -> Queue:
-    return Queue(trigger.function.template, dig(trigger.properties, "Queue"))
-
-
 def _redrive(app: App, trigger: Trigger) -> Iterator[Finding]:
-    queue, attempts = _queue_of(trigger), app.policy.max_retries + 1
+    queue, attempts = queue_of(trigger), app.policy.max_retries + 1
     if queue.redrive_target is None:
         yield Finding(
             "loss",
@@ -102,8 +98,8 @@ def _redrive(app: App, trigger: Trigger) -> Iterator[Finding]:
 
 
 def _visibility(app: App, trigger: Trigger) -> Iterator[Finding]:
-    queue = _queue_of(trigger)
-    timeout = number(trigger.function.timeout, "the function's Timeout", 3)
+    queue = queue_of(trigger)
+    timeout = trigger.function.timeout
     window = "MaximumBatchingWindowInSeconds"
     needed = 6 * timeout + number(dig(trigger.properties, window), window, 0)
     if queue.visibility < needed:

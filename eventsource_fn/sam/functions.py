@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..core.errors import ConfigurationError
+from .findings import number
 from .template import Link, Template, dig
 
 _FUNCTION_TYPES = ("AWS::Serverless::Function", "AWS::Lambda::Function")
@@ -21,8 +22,8 @@ class Function:
         return dig(self.properties, "Environment", "Variables", name)
 
     @property
-    def timeout(self) -> Any:
-        return self.properties.get("Timeout", 3)
+    def timeout(self) -> int:
+        return number(self.properties.get("Timeout"), "the function's Timeout", 3)
 
     @property
     def on_failure(self) -> Any:

@@ -16,7 +16,7 @@ from ..brokers.aws import wire
 from ..core.app import App
 from ..core.dedupe import MemoryStore
 from ..core.errors import NO_HANDLER, ConfigurationError, HandlerDispatchError, UnfinishedError
-from ..core.events import Event
+from ..core.feed import publish_nowhere
 from ..core.messages import DONE, Cause, Delivery, Message, Outcome, Verdict
 from ..runtimes.aws import handler_for
 from ..runtimes.host import Host
@@ -24,7 +24,7 @@ from ..stores import VARIABLE as DEDUPE_STORE
 from ..testing.payloads import lambda_context, sqs_record
 from .findings import UnresolvedError, known, number
 from .functions import functions_of
-from .queues import Queue, declared_partial, reports_failures
+from .queues import declared_partial, queue_of, reports_failures
 from .template import Template, Unknown, dig, text_of
 from .triggers import Trigger, triggers_of
 
@@ -63,7 +63,7 @@ class SqsSetup(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def _of(cls, trigger: Trigger) -> SqsSetup:
         function = trigger.function
-        queue = Queue(function.template, dig(trigger.properties, "Queue"))
+        queue = queue_of(trigger)
         declared_partial(trigger)
         variables = (
             known(dig(function.properties, "Environment", "Variables"), "its variables") or {}
@@ -74,7 +74,7 @@ class SqsSetup(msgspec.Struct, frozen=True, kw_only=True):
             queue=queue.name,
             is_fifo=queue.is_fifo,
             batch_size=max(number(dig(trigger.properties, "BatchSize"), "BatchSize", 10), 1),
-            timeout=number(function.timeout, "Timeout", 3),
+            timeout=function.timeout,
             visibility=queue.visibility,
             reads_partial=reports_failures(trigger),
             dlq=text_of("the DLQ" if isinstance(target, Unknown) else target) if target else None,
@@ -121,7 +121,7 @@ class Player:
         # Nothing may leave the process, whatever the variables name.
         host.report = self._hear
         host.store = MemoryStore() if setup.variables.get(DEDUPE_STORE) else None
-        host.publish = host.publish and _keep_emitted
+        host.publish = host.publish and publish_nowhere
         host.dead_letter = host.dead_letter and _keep_dead_letter
         self._handler = handler_for(host)
         self._now = 0
@@ -212,10 +212,6 @@ class Player:
     def _say(self, verdict: Verdict, outcome: str, explanation: str) -> None:
         self._explanation = explanation
         self._report(verdict, outcome)
-
-
-async def _keep_emitted(*events: Event) -> None:
-    """The verdict lists them, which is all that the play does with them."""
 
 
 async def _keep_dead_letter(delivery: Delivery, cause: Cause) -> None:

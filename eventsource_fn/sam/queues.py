@@ -6,6 +6,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
+from ..brokers.aws.wire import name_of
 from ..runtimes.aws import PARTIAL_BATCH, partial_sources
 from .findings import UnresolvedError, known, number
 from .template import Link, Template, Unknown, dig, text_of
@@ -19,7 +20,7 @@ class Queue:
 
     def __init__(self, template: Template, reference: Any, role: str = "its queue") -> None:
         queues = template.names_of("AWS::SQS::Queue")
-        wanted = text_of(known(reference, role)).rpartition(":")[2]
+        wanted = name_of(text_of(known(reference, role)))
         names = [n for n in queues if wanted in (n, template.properties(n).get("QueueName"))]
         if not names:
             raise UnresolvedError(f"{role}, {text_of(reference)}, is not defined in this template")
@@ -53,6 +54,10 @@ class Queue:
         policy = known(self._properties.get("RedrivePolicy"), "RedrivePolicy")
         with suppress(ValueError):
             return json.loads(policy) if isinstance(policy, str) else policy
+
+
+def queue_of(trigger: Trigger) -> Queue:
+    return Queue(trigger.function.template, dig(trigger.properties, "Queue"))
 
 
 def declared_partial(trigger: Trigger) -> frozenset[str]:

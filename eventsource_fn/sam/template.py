@@ -142,9 +142,8 @@ class Template:
         if name == self._assumed:
             return True
         if name not in self._conditions:
-            self._conditions[name] = Unknown(
-                f"the condition {name}"
-            )  # Also if it refers to itself.
+            # Set first, so that a condition which refers to itself stays unknown.
+            self._conditions[name] = Unknown(f"the condition {name}")
             if definition := dig(self._document, "Conditions", name):
                 self._conditions[name] = self.resolve(definition)
         return self._conditions[name]

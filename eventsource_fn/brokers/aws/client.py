@@ -14,8 +14,7 @@ from ...core.policy import backoff
 from ...core.threads import in_thread
 from ..address import Address
 from ..port import CONNECT_TIMEOUT
-
-Entry = dict[str, Any]
+from .wire import Entry
 
 _MOST_ENTRIES = 10
 _MOST_BYTES = 250_000  # under SNS's default limit for a batch, the lowest

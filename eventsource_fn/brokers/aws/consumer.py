@@ -48,7 +48,7 @@ class SqsConsumer(SqsSender, Consumer):
                     queue,
                 )
         if len(self._dlqs) == len(self.queues):
-            self.dlq = self._dlqs[self.destination].rpartition(":")[2]
+            self.dlq = wire.name_of(self._dlqs[self.destination])
         self.renew_every = self._lease / 3
 
     async def fetch(self, limit: int) -> list[Delivery]:

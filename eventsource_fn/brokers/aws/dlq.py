@@ -81,8 +81,8 @@ class SqsDeadLetters(SqsSender, DeadLetterQueue):
 
     def _is_ours(self, letter: DeadLetter) -> bool:
         """Several queues may share one DLQ. Named as the broker itself, it shows all it has."""
-        queue, origin = self.destination.rpartition(":")[2], letter.headers.get(wire.ORIGINAL_QUEUE)
-        if not origin or queue in (origin, self._dlq.rpartition(":")[2]):
+        queue, origin = wire.name_of(self.destination), letter.headers.get(wire.ORIGINAL_QUEUE)
+        if not origin or queue in (origin, wire.name_of(self._dlq)):
             return True
         if origin not in self._other_queues:
             self._other_queues.add(origin)

@@ -48,6 +48,11 @@ class _Details(msgspec.Struct, omit_defaults=True):
     base64_body: bool = False
 
 
+def name_of(arn: str) -> str:
+    """Of a queue or a topic. A plain name stays as it is."""
+    return arn.rpartition(":")[2]
+
+
 def source_of(name: str) -> Source:
     # Sent back to a FIFO queue, those waiting behind a failure would use up their receives.
     is_fifo = name.endswith(".fifo")
@@ -55,9 +60,8 @@ def source_of(name: str) -> Source:
 
 
 def entry_of(message: Message, is_fifo: bool) -> Entry:
-    text = re.sub(_NOT_XML, lambda found: f"\\u{ord(found[0]):04x}", message.body.decode())
     sent = {name: message.headers[name] for name in _SENT_HEADERS if name in message.headers}
-    entry = {"MessageBody": text, "MessageAttributes": _attributes(sent)}
+    entry = {"MessageBody": _json_text(message.body), "MessageAttributes": _attributes(sent)}
     if is_fifo:
         event_id = message.headers.get("event_id") or str(uuid.uuid4())
         entry["MessageGroupId"] = _fifo_id(message.key or event_id)
@@ -94,7 +98,7 @@ def dead_letter_entries(
     body, is_base64 = _as_message_body(delivery.body or b"")
     entry = {"MessageBody": body, **_fifo_fields(received.group_id, is_fifo)}
     for each in (cause, cause.brief()):
-        fields = cause_fields(each, group) | {ORIGINAL_QUEUE: received.queue.rpartition(":")[2]}
+        fields = cause_fields(each, group) | {ORIGINAL_QUEUE: name_of(received.queue)}
         shown = _attributes(
             {name: fields[name] for name in ("dlq_error_type", "dlq_error_message")}
         )
@@ -118,7 +122,7 @@ def letter_of(queue: str, message: Entry) -> DeadLetter:
     headers = {**delivery.headers, **headers_of(received.attributes), **details.cause}
     headers.pop(_DETAILS, None)
     if redriven_from := message.get("Attributes", {}).get("DeadLetterQueueSourceArn"):
-        headers[ORIGINAL_QUEUE] = redriven_from.rpartition(":")[2]
+        headers[ORIGINAL_QUEUE] = name_of(redriven_from)
     sent_ms = message.get("Attributes", {}).get("SentTimestamp")
     sent_at = datetime.fromtimestamp(int(sent_ms) / 1000, UTC) if sent_ms else None
     cause, problem = details.cause, None
@@ -199,7 +203,7 @@ def _with_details(original: Attributes, shown: Attributes, details: _Details) ->
             text = b64encode(value).decode() if isinstance(value, bytes) else value
             details.attributes[name] = attribute["DataType"], text
     if details != _Details():
-        text = entry_of(Message(msgspec.json.encode(details)), is_fifo=False)["MessageBody"]
+        text = _json_text(msgspec.json.encode(details))
         kept[_DETAILS] = {"DataType": "String", "StringValue": text}
     return {"MessageAttributes": kept | shown}
 
@@ -222,6 +226,11 @@ def _value_of(attribute: dict[str, Any]) -> str | bytes:
 
 def _is_attribute_name(name: str) -> bool:
     return len(name) <= 256 and re.fullmatch(_ATTRIBUTE_NAME, name) is not None
+
+
+def _json_text(document: bytes) -> str:
+    """The same JSON, with an escape for each character that SQS refuses."""
+    return re.sub(_NOT_XML, lambda found: f"\\u{ord(found[0]):04x}", document.decode())
 
 
 def _as_message_body(body: bytes) -> tuple[str, bool]:

@@ -81,9 +81,7 @@ class RabbitConsumer(RabbitSender, Consumer):
                         await channel.basic_ack(tag, wait=False)
 
     async def retry(self, delivery: Delivery, delay: float) -> None:
-        queue = delivery.receipt[0]
-        if round(delay * 1000):
-            queue = await self._declare_delay_queue(queue, delay)
+        queue = await self._declare_retry_queue(delivery.receipt[0], delay)
         try:
             await self.publish([wire.retry_copy(delivery)], queue=queue)
         except BrokerError:
@@ -137,10 +135,12 @@ class RabbitConsumer(RabbitSender, Consumer):
             await self.declare_queue(names.queue, arguments, (names.exchange, "#"))
         for queue in names.sources:
             for delay in self.settings.retry_delays:
-                if round(delay * 1000):
-                    await self._declare_delay_queue(queue, delay)
+                await self._declare_retry_queue(queue, delay)
 
-    async def _declare_delay_queue(self, queue: str, delay: float) -> str:
+    async def _declare_retry_queue(self, queue: str, delay: float) -> str:
+        """Where a retry waits: in a delay queue, or with no delay in `queue` itself."""
+        if not (milliseconds := round(delay * 1000)):
+            return queue
         name = wire.delay_queue(queue, delay)
         if name not in self._delay_queues:
             # Only such a queue keeps an expired message until the work queue has confirmed it.
@@ -148,7 +148,7 @@ class RabbitConsumer(RabbitSender, Consumer):
                 "x-queue-type": "quorum",
                 "x-dead-letter-strategy": "at-least-once",
                 "x-overflow": "reject-publish",
-                "x-message-ttl": round(delay * 1000),
+                "x-message-ttl": milliseconds,
                 "x-dead-letter-exchange": "",
                 "x-dead-letter-routing-key": queue,
             }

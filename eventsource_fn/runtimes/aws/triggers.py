@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from ...brokers.aws.wire import Received, headers_of
+from ...brokers.aws.wire import Received, headers_of, name_of
 from ...brokers.letters import as_text
 from ...core.app import App
 from ...core.ids import derived_id
@@ -90,7 +90,7 @@ def _direct(payload: Record, app: App, request_id: str) -> Batch:
 
 def _sqs(payload: Record, group: str) -> Batch:
     records = payload["Records"]
-    queue = records[0].get("eventSourceARN", "").rpartition(":")[2]
+    queue = name_of(records[0].get("eventSourceARN", ""))
     # Standard queues may carry a group id too, which orders nothing.
     is_fifo = queue.endswith(".fifo")
     deliveries, bare = [], Received({}, None, queue)
@@ -126,7 +126,7 @@ def _sqs_attribute(attribute: Record) -> Record:
 def _sns(payload: Record, group: str) -> Batch:
     records = payload["Records"]
     deliveries = [Delivery(_json(record), record["Sns"]["MessageId"]) for record in records]
-    topic = records[0]["Sns"].get("TopicArn", "").rpartition(":")[2]
+    topic = name_of(records[0]["Sns"].get("TopicArn", ""))
     return Batch("sns", Source(system="aws.sns", name=topic), deliveries, [None] * len(records))
 
 

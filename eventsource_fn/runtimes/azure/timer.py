@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 from typing import TYPE_CHECKING
 
 from ...core.ticks import EARLY
@@ -30,13 +30,8 @@ class Timer:
             listed = ("*" if len(p) == n else _listed(p) for p, n in zip(parts, spans, strict=True))
             self.expression = f"0 {' '.join(listed)}"
         else:
-            year = datetime.now(UTC).year
-            offsets = {schedule.zone.utcoffset(datetime(year, month, 1)) for month in (1, 7)}
-            shifts = {int(offset.total_seconds()) // 60 for offset in offsets if offset is not None}
-            if (
-                has_host_zone
-            ):  # The host reads the minutes in that zone, whose offset we cannot tell.
-                shifts = {0, 15, 30, 45}
+            # A host with a zone reads the minutes in that zone, whose offset we cannot tell.
+            shifts = {0, 15, 30, 45} if has_host_zone else _offset_minutes(schedule.zone)
             # A tick in the hour that the clock change skips comes at the next full hour.
             minutes = {(m - shift) % 60 for m in (*fields.minutes, 0) for shift in shifts}
             self.expression = f"0 {_listed(minutes)} * * * *"
@@ -54,6 +49,12 @@ class Timer:
         if is_late:
             return latest if first <= latest else None
         return first if first <= meant + EARLY else None
+
+
+def _offset_minutes(zone: tzinfo) -> set[int]:
+    year = datetime.now(UTC).year
+    offsets = {zone.utcoffset(datetime(year, month, 1)) for month in (1, 7)}
+    return {int(offset.total_seconds()) // 60 for offset in offsets if offset is not None}
 
 
 def _listed(values: frozenset[int] | set[int]) -> str:
