@@ -22,7 +22,7 @@ from .core.errors import BrokerError, ConfigurationError
 from .core.events import tick_of
 from .core.feed import Feed, Publish, publish_nowhere
 from .core.messages import Delivery, Message, Source, Verdict
-from .core.policy import NO_RETRIES, RetryPolicy
+from .core.policy import RetryPolicy
 from .publisher import Publisher, batches, publish_with
 from .pump import Pump
 from .scheduler import WallClock, keep_schedule
@@ -148,7 +148,7 @@ class Runner:
         consumer, pump = self.consumer, self._pump
         feed = Feed(
             consumer.source,
-            NO_RETRIES if consumer.source.logs_failures else self.policy,
+            self.policy,
             report=self._report,
             publish=publish,
             dead_letter=consumer.dead_letter if consumer.dlq else None,

@@ -9,20 +9,19 @@ from collections.abc import Iterable
 from contextlib import AsyncExitStack
 
 from .clock import Clock
+from .decide import Attempt, Rules, decide, first_attempt, is_for_another_group, must_run_alone
 from .decoding import Decoder, Work
 from .dispatch import Dispatcher, log_failure
 from .errors import (
     NO_HANDLER,
-    ClaimedElsewhereError,
     DeserializationError,
     HandlerAbortedError,
     NoHandlerError,
     ProcessCrashError,
-    is_permanent,
 )
 from .feed import Feed, Job
 from .lanes import Lanes
-from .messages import REPLAY_GROUP, Cause, Delivery, Outcome, Verdict
+from .messages import Cause, Delivery, HandlerResult, Outcome, Verdict
 from .policy import backoff
 from .text import describe, line
 
@@ -32,8 +31,6 @@ log = logging.getLogger("eventsource_fn")
 _ACKED, _SKIPPED = Outcome.ACKED, Outcome.SKIPPED
 
 _WRITE_TIMEOUT = 60.0
-# A function waits about 1.5 s for another worker's dedupe claim before it gives the event back.
-_CLAIM_WAITS_IN_A_FUNCTION = 4
 
 
 class Engine:
@@ -63,23 +60,19 @@ class Engine:
         return [job.verdict for job in jobs if job.verdict]
 
     def submit(self, feed: Feed, deliveries: Iterable[Delivery]) -> list[Job]:
-        source = feed.source
-        # In a function, retrying in place makes sense only if it can end in a dead letter.
-        can_end = bool(feed.worker or feed.dead_letter or source.logs_failures)
-        in_place, most_crashes = can_end and source.retry_in_place, feed.policy.max_retries
+        of = Rules.of_worker if feed.worker else Rules.of_function
+        feed.rules = rules = of(feed.source, feed.policy, has_dlq=bool(feed.dead_letter))
         jobs = []
         for delivery in deliveries:
             works = self._decode(delivery)
-            if source.shared and delivery.headers.get(REPLAY_GROUP, source.group) != source.group:
+            if is_for_another_group(delivery, rules):
                 works = [Work(works[0].event_type, works[0].event_id, {})]
             key = _key_of(works[0]) if delivery.key is None else delivery.key
-            is_suspect = delivery.crashes > most_crashes
-            job = Job(delivery, feed, works, delivery.attempt, key, in_place, is_suspect)
+            job = Job(delivery, feed, works, 1, key, runs_alone=must_run_alone(delivery, rules))
             feed.jobs[job] = None
             jobs.append(job)
-            if not self._lanes.add(job) and source.ordered and can_end and job.attempt > 1:
-                # Its count has risen while it waited behind another, so count afresh.
-                job.in_place, job.attempt = True, 1
+            attempt = first_attempt(delivery, not self._lanes.add(job), rules)
+            job.attempt, job.in_place = attempt.number, attempt.in_place
         return jobs
 
     async def stop(self, feed: Feed, grace: float) -> None:
@@ -157,41 +150,26 @@ class Engine:
             return
         if not job.failures:
             self._settle(job, _verdict(job, outcome))
-        elif not self._waits_for_claim(job):
-            await self._carry_out(job, self._decide(job))
-
-    def _waits_for_claim(self, job: Job) -> bool:
-        if not _is_claimed_elsewhere(job):
-            return False
-        if not job.feed.worker and job.stalls >= _CLAIM_WAITS_IN_A_FUNCTION:
-            return False
-        job.only = frozenset(name for name, _ in job.failures)
-        job.failures = []
-        job.stalls += 1
-        job.wait = backoff(job.stalls, longest=2), self._real_clock
-        return True
+        elif (verdict := self._decide(job)).outcome is Outcome.POSTPONED:
+            job.only = frozenset(name for name, _ in job.failures)
+            job.failures = []
+            job.stalls += 1
+            job.wait = verdict.delay, self._real_clock
+        else:
+            await self._carry_out(job, verdict)
 
     def _decide(self, job: Job) -> Verdict:
-        feed = job.feed
-        policy = feed.policy
-        is_last = job.attempt > policy.max_retries and not _is_claimed_elsewhere(job)
-        if is_last or all(is_permanent(error) for _, error in job.failures):
-            if feed.dead_letter:
-                verdict = _verdict(job, Outcome.DEAD_LETTERED)
-                verdict.cause = Cause.of(
-                    job.failures, job.attempt, verdict.event_id, verdict.event_type
-                )
-                return verdict
-            if feed.source.logs_failures:
-                return _verdict(job, Outcome.LOGGED)
-        verdict = _verdict(job, Outcome.RETRY)
-        verdict.delay = policy.delay_after(job.attempt)
-        if job.in_place:
-            verdict.is_in_place = True
-            # The waits shrink so that all attempts fit into what is left of an invocation.
-            waits_left = max(policy.max_retries + 1 - job.attempt, 1)
-            share = (feed.deadline - time.monotonic()) / (waits_left + 1)
-            verdict.delay = max(min(verdict.delay, share), 0)
+        attempt = Attempt(
+            job.attempt, job.in_place, job.stalls, job.feed.deadline - time.monotonic()
+        )
+        results = [HandlerResult(*failure) for failure in job.failures]
+        decision = decide(results, attempt, job.feed.rules)
+        verdict = _verdict(job, decision.outcome)
+        verdict.delay, verdict.is_in_place = decision.delay, decision.is_in_place
+        if decision.outcome is Outcome.DEAD_LETTERED:
+            verdict.cause = Cause.of(
+                job.failures, job.attempt, verdict.event_id, verdict.event_type
+            )
         return verdict
 
     async def _carry_out(self, job: Job, verdict: Verdict) -> None:
@@ -278,10 +256,6 @@ def _key_of(work: Work) -> str | None:
         work.error = DeserializationError(f"ordering_key raised {describe(error)}")
         return None
     return None if key is None else str(key)
-
-
-def _is_claimed_elsewhere(job: Job) -> bool:
-    return all(isinstance(error, ClaimedElsewhereError) for _, error in job.failures)
 
 
 def _verdict(job: Job, outcome: Outcome) -> Verdict:

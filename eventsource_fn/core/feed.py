@@ -13,6 +13,7 @@ import msgspec
 
 from . import telemetry
 from .clock import Clock
+from .decide import Rules
 from .decoding import Work
 from .errors import Failure
 from .events import Event
@@ -40,6 +41,8 @@ class Worker(Protocol):
 
 class Feed:
     """One invocation of a function, or the whole life of a runner."""
+
+    rules: Rules
 
     def __init__(
         self,

@@ -51,9 +51,11 @@ class Source(msgspec.Struct, frozen=True, kw_only=True):
     ordered: bool = False  # a failure holds back the later messages of its key
     retry_in_place: bool = False  # the source can neither delay nor count a single message
     logs_failures: bool = False  # there is no DLQ by design: a last failure is logged
+    retries: bool = True  # if not, the first attempt is the last
+    refuses_untyped: bool = False  # what names no type is a wrong call, and is not dead-lettered
 
 
-MEMORY = Source(system="memory", name="memory", shared=True, logs_failures=True)
+MEMORY = Source(system="memory", name="memory", shared=True, logs_failures=True, retries=False)
 
 
 class Delivery(msgspec.Struct, eq=False):
@@ -82,6 +84,7 @@ class Delivery(msgspec.Struct, eq=False):
 class Outcome(StrEnum):
     ACKED = "acked"
     RETRY = "retry"
+    POSTPONED = "postponed"  # it comes back later, and has used no attempt
     DEAD_LETTERED = "dead_lettered"
     SKIPPED = "skipped"
     LOGGED = "logged"
@@ -90,6 +93,15 @@ class Outcome(StrEnum):
 
 # The outcomes after which a message may be acknowledged.
 DONE = frozenset({Outcome.ACKED, Outcome.DEAD_LETTERED, Outcome.SKIPPED, Outcome.LOGGED})
+
+
+class HandlerResult(msgspec.Struct, frozen=True):
+    """What one call of a handler came to."""
+
+    handler: str
+    error: Exception | None = None
+    emitted: tuple[Event, ...] = ()
+    was_deduped: bool = False  # it was skipped, since it had succeeded before
 
 
 class FailureDetail(msgspec.Struct, frozen=True):

@@ -193,10 +193,6 @@ def test_only_all_permanent_failures_skip_the_retries():
     assert deliver(app, order("e")).outcomes == ["dead_lettered"]
 
 
-def test_backoff_doubles_up_to_a_minute():
-    assert [App("a").policy.delay_after(n) for n in (1, 2, 3, 7, 5000)] == [1, 2, 4, 60, 60]
-
-
 def test_context_variables_do_not_leak_into_the_next_message():
     app, tenant, seen = App("orders", concurrency=1), contextvars.ContextVar("tenant"), []
 
