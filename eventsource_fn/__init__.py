@@ -1,6 +1,7 @@
 """Write a stateless, typed event handler once; run it on a broker, in a function or locally."""
 
-from .core.app import App
+from .application import App, InMemoryEventBus
+from .brokers.letters import DeadLetter
 from .core.context import Context
 from .core.errors import (
     BrokerError,
@@ -11,19 +12,22 @@ from .core.errors import (
     PermanentError,
 )
 from .core.events import DomainEvent, Event, RawEvent, Tick
-from .core.memory import InMemoryEventBus
+from .core.values import FailureDetail
 from .dead_letters import DeadLetters
-from .publisher import Publisher
+from .publisher import BlockingPublisher, Publisher
 
 __all__ = [
     "App",
+    "BlockingPublisher",
     "BrokerError",
     "ConfigurationError",
     "Context",
+    "DeadLetter",
     "DeadLetters",
     "DeserializationError",
     "DomainEvent",
     "Event",
+    "FailureDetail",
     "HandlerDispatchError",
     "InMemoryEventBus",
     "NoHandlerError",

@@ -53,14 +53,9 @@ class DeadLetters:
         self.other_groups: set[str] = set()  # those whose letters have been passed over
         sources = (source,) if source else ()
         settings = brokers.settings_for(url, prefix, group=group, dlq=dlq, sources=sources)
-        self._queue = brokers.make_dead_letter_queue(settings)
+        self._queue = brokers.make_dead_letter_browser(settings)
         if not group and settings.address.scheme != "sqs":
             raise ConfigurationError("name the group whose dead letters you want: the app's name")
-
-    @property
-    def caveat(self) -> str | None:
-        """What this broker cannot guarantee about a replay."""
-        return self._queue.caveat
 
     async def __aenter__(self) -> Self:
         try:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+import os
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from itertools import islice
-from typing import Self
+from typing import Any, Self
 
 from . import brokers
 from .brokers.port import Sender
 from .core import telemetry
-from .core.encoding import encode
+from .core.encoding import Message, encode
 from .core.events import Event
-from .core.messages import Message
+from .core.threads import background_loop, is_in_event_loop
 
 _BATCH = 500
 
@@ -27,7 +27,7 @@ class Publisher:
         self._settings = brokers.settings_for(url, prefix)
         brokers.check_sender(self._settings)
         self._sender: Sender | None = None
-        self._blocking = ExitStack()
+        self._pid = 0  # of the process that made `_sender`
 
     def __repr__(self) -> str:
         return f"Publisher({str(self._settings.address)!r})"
@@ -38,7 +38,7 @@ class Publisher:
 
     async def close(self) -> None:
         sender, self._sender = self._sender, None
-        if sender:
+        if sender and self._pid == os.getpid():
             await sender.close()
 
     async def __aenter__(self) -> Self:
@@ -53,30 +53,39 @@ class Publisher:
         await self.close()
 
     def __enter__(self) -> BlockingPublisher:
-        if asyncio._get_running_loop():
-            raise RuntimeError("in async code, use `async with Publisher(url)`")
-        with ExitStack() as stack:
-            runner = stack.enter_context(asyncio.Runner(loop_factory=asyncio.new_event_loop))
-            runner.run(self.__aenter__())
-            stack.callback(lambda: runner.run(self.close()))
-            self._blocking = stack.pop_all()
-        return BlockingPublisher(self, runner)
+        _block_on(self.__aenter__)
+        return BlockingPublisher(self)
 
     def __exit__(self, *_: object) -> None:
-        self._blocking.close()
+        _block_on(self.close)
 
     def _connection(self) -> Sender:
-        self._sender = self._sender or brokers.make_sender(self._settings)
+        # After a fork, the parent's connection is the parent's alone.
+        if self._sender is None or self._pid != os.getpid():
+            self._sender, self._pid = brokers.make_sender(self._settings), os.getpid()
         return self._sender
 
 
 class BlockingPublisher:
-    def __init__(self, publisher: Publisher, runner: asyncio.Runner) -> None:
+    """What `with Publisher(url)` gives. Any number of threads may share it."""
+
+    def __init__(self, publisher: Publisher) -> None:
         self._publisher = publisher
-        self._runner = runner
 
     def publish(self, *events: Event) -> None:
-        self._runner.run(self._publisher.publish(*events))
+        """Return once the broker has confirmed every event; raise `BrokerError` if it has not."""
+        _block_on(lambda: self._publisher.publish(*events))
+
+
+def _block_on(function: Callable[[], Coroutine[Any, Any, object]]) -> None:
+    """On a loop that keeps running between calls, so that the connection's heartbeats go on."""
+    if is_in_event_loop():
+        raise RuntimeError("in async code, use `async with Publisher(url)`")
+    future = asyncio.run_coroutine_threadsafe(function(), background_loop())
+    try:
+        future.result()
+    finally:
+        future.cancel()  # after Ctrl-C
 
 
 async def publish_with(sender: Sender, *events: Event) -> None:

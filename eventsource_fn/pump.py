@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import TypeVar
 
-from .brokers.port import Consumer
+from .brokers.port import Consumer, CountsCrashes, Leases
 from .core.errors import BrokerError
-from .core.messages import DONE, Delivery, Verdict
 from .core.policy import backoff
+from .core.values import DONE, Delivery, Verdict
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class Pump:
 
     async def fetch(self) -> list[Delivery]:
         self._changed.clear()
-        deliveries = await self.persist(lambda: self._consumer.fetch(self.room))
+        deliveries = await self.until_it_works(lambda: self._consumer.fetch(self.room))
         if deliveries:
             sizes = [len(delivery.body or b"") for delivery in deliveries]
             self._sizes.update(zip(deliveries, sizes, strict=True))
@@ -94,7 +94,7 @@ class Pump:
             batch, self._acks = self._acks, []
             try:
                 if batch:
-                    await self.persist(lambda: self._consumer.ack(batch))
+                    await self.until_it_works(lambda: self._consumer.ack(batch))
             except asyncio.CancelledError:
                 self._acks = batch + self._acks
                 raise
@@ -102,25 +102,19 @@ class Pump:
             self._forget(batch)
 
     async def keep_renewing(self) -> None:
-        while every := self._consumer.renew_every:
-            await asyncio.sleep(every)
+        while isinstance(self._consumer, Leases):
+            await asyncio.sleep(self._consumer.renew_every)
             if self._sizes:
-                await self.persist(self._consumer.renew)
+                await self.until_it_works(self._consumer.renew)
 
-    async def retry(self, delivery: Delivery, delay: float) -> None:
-        await self._consumer.retry(delivery, delay)
+    async def mark_alone(self, delivery: Delivery, is_alone: bool) -> None:
+        if is_alone:
+            await self.flush()  # What has finished should not share in a crash.
+        if isinstance(consumer := self._consumer, CountsCrashes):
+            await self.until_it_works(lambda: consumer.mark_alone(delivery, is_alone))
 
-    @asynccontextmanager
-    async def alone(self, delivery: Delivery) -> AsyncIterator[None]:
-        await self.flush()  # What has finished should not share in a crash.
-        await self.persist(lambda: self._consumer.mark_alone(delivery, True))
-        try:
-            yield
-        finally:
-            await self.persist(lambda: self._consumer.mark_alone(delivery, False))
-
-    async def persist(self, call: Callable[[], Awaitable[T]]) -> T:
-        """Try until it works, with one log line for the outage and one for its end."""
+    async def until_it_works(self, call: Callable[[], Awaitable[T]]) -> T:
+        """An outage of the broker costs one log line, and its end another."""
         tries = 0
         is_reporter = False
         try:

@@ -1,38 +1,37 @@
-"""Run an app as a worker: consume from a broker, real or emulated, and fire its schedules."""
+"""Run an app as a worker: consume from a broker, and fire its schedules."""
 
 from __future__ import annotations
 
 import asyncio
 import functools
 import logging
-from collections.abc import Coroutine, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AsyncExitStack, suppress
 from datetime import datetime
-from typing import Any
 
 import msgspec
 
 from . import brokers
-from .brokers.emulation import Emulation
-from .brokers.port import CONNECT_TIMEOUT, Consumer, Sender
-from .core.app import FROM_LIFESPAN, App
-from .core.clock import Clock, FastForward
-from .core.engine import Engine
+from .application import App, manifest_of
+from .brokers.port import CONNECT_TIMEOUT, Consumer, DeadLetterWriter, Redelivers, Sender, Settings
+from .core.clock import Clock
+from .core.decide import Rules
+from .core.dedupe import DedupeStore
+from .core.encoding import Message
 from .core.errors import BrokerError, ConfigurationError
 from .core.events import tick_of
-from .core.feed import Feed, Publish, publish_nowhere
-from .core.messages import Delivery, Message, Source, Verdict
+from .core.intake import Intake, Outlets
 from .core.policy import RetryPolicy
+from .core.values import Delivery, Publish, Source, Verdict
 from .publisher import Publisher, batches, publish_with
 from .pump import Pump
 from .scheduler import WallClock, keep_schedule
+from .service import Service
 from .stores import open_store
 
 log = logging.getLogger("eventsource_fn")
 
 TICKS = Source(system="schedule", name="schedule", retry_in_place=True, logs_failures=True)
-
-_EMULATED_BACKLOG = 2_000
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
@@ -74,43 +73,30 @@ class Runner:
         observer: Observer | None = None,
         *,
         consumer: Consumer | None = None,
+        store: DedupeStore | None = None,
+        clock: Clock | None = None,
         wall_clock: WallClock | None = None,
-        state: Any = FROM_LIFESPAN,
     ) -> None:
-        self.app = app
+        self.manifest = manifest_of(app)
         self.options = options
-        self.policy = RetryPolicy(
-            app.policy.max_retries if options.max_retries is None else options.max_retries,
-            app.policy.retry_delay if options.retry_delay is None else options.retry_delay,
-        )
-        self._concurrency = options.concurrency or app.concurrency
-        self._settings = brokers.settings_for(
-            options.broker,
-            options.prefix,
-            group=options.group or app.name,
-            sources=tuple(dict.fromkeys(options.sources)),
-            dlq=options.dlq,
-            pending_idle_ms=options.pending_idle_ms,
-            concurrency=self._concurrency,
-            retry_delays=frozenset(self.policy.delays()),
-        )
-        self.consumer = consumer or self._choose_consumer()
-        self._emulation = self.consumer if isinstance(self.consumer, Emulation) else None
-        self._clock = self._emulation.clock if self._emulation else Clock()
-        self._store = open_store(app, options.dedupe_store, emulated=self.is_emulated)
+        self._app = app
+        self._policy = policy_of(app, options)
+        self._settings = settings_of(app, options)
+        self.consumer = consumer or brokers.make_consumer(self._settings)
+        self._store = store or open_store(self.manifest, options.dedupe_store)
         self._emit_to = (
             Publisher(options.emit_to, prefix=options.prefix) if options.emit_to else None
         )
         self._observer = observer or Observer()
+        self._clock = clock
         self._wall_clock = wall_clock or WallClock()
-        self._state = state
         self._pump = Pump(self.consumer)
-        self._tick_feeds: set[Feed] = set()
+        self._running_ticks = 0
         self._stopping = asyncio.Event()
 
     @property
-    def is_emulated(self) -> bool:
-        return self._emulation is not None
+    def dlq(self) -> str | None:
+        return self.consumer.dlq if isinstance(self.consumer, DeadLetterWriter) else None
 
     def stop(self) -> None:
         """Take nothing new; finish and acknowledge what can be within the grace period."""
@@ -118,103 +104,68 @@ class Runner:
 
     async def run(self, messages: Iterable[Message] = ()) -> None:
         """Publish `messages`, then consume until stopped or, with `drain`, nothing is left."""
+        self._service = service = Service(self._settings.concurrency, self._clock, self.stop)
         async with AsyncExitStack() as stack:
+            stack.push_async_callback(self._app.close)  # for handlers that call `app.dispatch`
+            stack.push_async_callback(service.close)
             if self._store:
-                stack.push_async_callback(self._store.close)
-            stack.push_async_callback(self.app.close)
-            stack.push_async_callback(self._leave)
+                service.own(self._store.close)
+            service.own(self._leave)
             await self.consumer.subscribe()
-            if (dlq := self.consumer.dlq) in self.consumer.source.name.split(","):
-                raise ConfigurationError(f"{dlq} cannot be both a source and the DLQ")
-            publish = await self._open_emit_target(stack)
-            engine = await self.app.start(
-                store=self._store,
-                concurrency=self._concurrency,
-                clock=self._clock,
-                state=self._state,
-            )
+            if self.dlq in self.consumer.source.name.split(","):
+                raise ConfigurationError(f"{self.dlq} cannot be both a source and the DLQ")
+            publish = await self._open_emit_target()
+            await service.start(self.manifest, self._store)
             self._observer.started(self)
-            chunks = batches(messages)
-            if not self._emulation:
-                for chunk in chunks:
-                    if self._stopping.is_set():
-                        raise BrokerError("stopped before every event was published")
-                    await self.consumer.send(chunk)
-            await self._work(engine, publish, chunks)
+            await self._send(batches(messages))
+            await self._work(publish)
 
-    async def _work(
-        self, engine: Engine, publish: Publish | None, chunks: Iterator[list[Message]]
-    ) -> None:
-        consumer, pump = self.consumer, self._pump
-        feed = Feed(
-            consumer.source,
-            self.policy,
+    @property
+    def _has_nothing_in_hand(self) -> bool:
+        return self._pump.is_empty and not self._running_ticks
+
+    async def _send(self, chunks: Iterator[list[Message]]) -> None:
+        for chunk in chunks:
+            if self._stopping.is_set():
+                await self._service.raise_failure()
+                raise BrokerError("stopped before every event was published")
+            await self.consumer.send(chunk)
+
+    async def _work(self, publish: Publish | None) -> None:
+        consumer, pump, service = self.consumer, self._pump, self._service
+        outlets = Outlets(
             report=self._report,
             publish=publish,
-            dead_letter=consumer.dead_letter if consumer.dlq else None,
-            worker=pump,
+            dead_letter=consumer.dead_letter if isinstance(consumer, DeadLetterWriter) else None,
+            retry=consumer.retry if isinstance(consumer, Redelivers) else None,
+            mark_alone=pump.mark_alone,
         )
-        fire = functools.partial(self._fire, engine, publish)
-        announce = self._observer.next_due
-        consuming = asyncio.create_task(self._consume(engine, feed, chunks))
-        helpers = self._start_all(
-            pump.keep_acking(),
-            pump.keep_renewing(),
-            *(
-                keep_schedule(*it, fire, announce, self._wall_clock)
-                for it in self.app.schedules.items()
-            ),
-        )
-        consuming.add_done_callback(lambda _: self.stop())
-        try:
-            await self._stopping.wait()
-            pump.nudge()
-            grace = self.options.grace
-            await asyncio.gather(*(engine.stop(it, grace) for it in [feed, *self._tick_feeds]))
-            # A read that is cut off may have been answered, and nobody would hand that back.
-            await asyncio.wait([consuming], timeout=2)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(pump.flush(), CONNECT_TIMEOUT)
-        finally:
-            feed.error = None
-            await engine.stop(feed, 0)
-            for task in (consuming, *helpers):
-                task.cancel()
-            results = await asyncio.gather(consuming, *helpers, return_exceptions=True)
-        for result in results:
-            if isinstance(result, Exception):
-                raise result
+        rules = Rules.of_worker(consumer.source, self._policy, has_dlq=bool(self.dlq))
+        consuming = service.tasks.start(self._consume(Intake(rules, outlets)))
+        service.tasks.start(pump.keep_acking())
+        service.tasks.start(pump.keep_renewing())
+        fire, announce = functools.partial(self._fire, publish), self._observer.next_due
+        for job, schedule in self.manifest.schedules.items():
+            service.tasks.start(keep_schedule(job, schedule, fire, announce, self._wall_clock))
+        await self._stopping.wait()
+        pump.nudge()
+        await service.stop(self.options.grace)
+        # A read that is cut off may have been answered, and nobody would hand that back.
+        await asyncio.wait([consuming], timeout=2)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(pump.flush(), CONNECT_TIMEOUT)
+        await service.raise_failure()
 
-    def _start_all(self, *coroutines: Coroutine[Any, Any, None]) -> list[asyncio.Task[None]]:
-        def stop_if_failed(task: asyncio.Task[None]) -> None:
-            if not task.cancelled() and task.exception():
-                self.stop()
-
-        tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-        for task in tasks:
-            task.add_done_callback(stop_if_failed)
-        return tasks
-
-    async def _consume(self, engine: Engine, feed: Feed, chunks: Iterator[list[Message]]) -> None:
-        pump, emulation = self._pump, self._emulation
-        while not self._stopping.is_set() and not feed.error:
-            # An emulation is fed as it empties, so that a long file is never held in memory.
-            while (
-                emulation
-                and emulation.backlog < _EMULATED_BACKLOG
-                and (chunk := next(chunks, None))
-            ):
-                await emulation.send(chunk)
+    async def _consume(self, intake: Intake) -> None:
+        pump, is_drained = self._pump, self.consumer.is_drained
+        while not self._stopping.is_set():
             # Judged before the fetch, since what finishes during it may have emitted more.
-            was_idle, had_room = pump.is_empty and not self._tick_feeds, pump.room
+            was_idle, had_room = self._has_nothing_in_hand, pump.room
             if deliveries := await pump.fetch():
-                engine.submit(feed, deliveries)
+                self._service.submit(intake, deliveries)
                 await asyncio.sleep(0)
-            elif was_idle and self.options.drain and await pump.persist(self.consumer.is_drained):
-                return
-            elif emulation:
-                if pump.has_acks or not engine.is_idle or not self._clock.skip():
-                    await pump.changed(0.05)
+            elif was_idle and self.options.drain and await pump.until_it_works(is_drained):
+                self.stop()
             elif not had_room:
                 await pump.changed(0.5)
 
@@ -222,42 +173,32 @@ class Runner:
         self._pump.settle(verdict)
         self._observer.attempt(verdict)
 
-    async def _fire(self, engine: Engine, publish: Publish | None, job: str, due: datetime) -> None:
+    async def _fire(self, publish: Publish | None, job: str, due: datetime) -> None:
         if self._stopping.is_set():
             return
-        report = self._observer.attempt
-        feed = Feed(TICKS, self.policy, report=report, publish=publish, worker=self._pump)
+        rules = Rules.of_worker(TICKS, self._policy, has_dlq=False)
+        intake = Intake(rules, Outlets(report=self._observer.attempt, publish=publish))
         tick = tick_of(job, due)
-        self._tick_feeds.add(feed)
+        self._running_ticks += 1
         try:
-            await engine.run(feed, [Delivery(b"", tick.event_id, event=tick)])
+            await self._service.run(intake, [Delivery(b"", tick.event_id, event=tick)])
         finally:
-            self._tick_feeds.discard(feed)
+            self._running_ticks -= 1
 
-    def _choose_consumer(self) -> Consumer:
-        name, address = self.options.broker, self._settings.address
-        if name in brokers.EMULATIONS:
-            return brokers.make_emulation(name, self._settings, FastForward())
-        if not address.scheme:
-            raise ConfigurationError(
-                f"unknown broker '{address}': use {', '.join(brokers.EMULATIONS)}, or a URL "
-                "such as redis://localhost:6379"
-            )
-        return brokers.make_consumer(self._settings)
-
-    async def _open_emit_target(self, stack: AsyncExitStack) -> Publish | None:
+    async def _open_emit_target(self) -> Publish | None:
         if self._emit_to:
-            return (await stack.enter_async_context(self._emit_to)).publish
-        bus: Sender = self.consumer
+            self._service.own(self._emit_to.close)
+            return (await self._emit_to.__aenter__()).publish
         if self.consumer.source.shared and not self.options.sources:
-            return functools.partial(publish_with, bus)
-        if self._emulation:
-            return publish_nowhere
+            return functools.partial(publish_with, self.consumer)
+        return self._emit_target_beside_sources()
+
+    def _emit_target_beside_sources(self) -> Publish | None:
+        """Never one of the sources, which are someone else's."""
         if not self.consumer.source.shared:
             return None
-        # Not back into a source, which is someone else's.
-        bus = brokers.make_sender(msgspec.structs.replace(self._settings, sources=()))
-        stack.push_async_callback(bus.close)
+        bus: Sender = brokers.make_sender(msgspec.structs.replace(self._settings, sources=()))
+        self._service.own(bus.close)
         return functools.partial(publish_with, bus)
 
     async def _leave(self) -> None:
@@ -265,3 +206,24 @@ class Runner:
             await asyncio.wait_for(self.consumer.close(), 3 * CONNECT_TIMEOUT)
         except (BrokerError, TimeoutError) as error:
             log.warning("what was not acknowledged comes back later: %s", error)
+
+
+def policy_of(app: App, options: Options) -> RetryPolicy:
+    policy = manifest_of(app).policy
+    return RetryPolicy(
+        policy.max_retries if options.max_retries is None else options.max_retries,
+        policy.retry_delay if options.retry_delay is None else options.retry_delay,
+    )
+
+
+def settings_of(app: App, options: Options) -> Settings:
+    return brokers.settings_for(
+        options.broker,
+        options.prefix,
+        group=options.group or app.name,
+        sources=tuple(dict.fromkeys(options.sources)),
+        dlq=options.dlq,
+        pending_idle_ms=options.pending_idle_ms,
+        concurrency=options.concurrency or manifest_of(app).concurrency,
+        retry_delays=frozenset(policy_of(app, options).delays()),
+    )

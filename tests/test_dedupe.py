@@ -7,7 +7,8 @@ import boto3
 import pytest
 
 from eventsource_fn import App, ConfigurationError, Context, HandlerDispatchError
-from eventsource_fn.core.dedupe import Status
+from eventsource_fn.application import manifest_of
+from eventsource_fn.core.dedupe import MemoryStore, Status
 from eventsource_fn.runtimes.aws import lambda_handler
 from eventsource_fn.stores import open_store
 from eventsource_fn.testing import deliver, lambda_context, sqs_event
@@ -41,7 +42,7 @@ async def store(request):
             AttributeDefinitions=[{"AttributeName": "id", "AttributeType": "S"}],
         )
         url = f"dynamodb://{table}"
-    store = open_store(with_receipts(App("any")), url, emulated=url is None)
+    store = open_store(manifest_of(with_receipts(App("any"))), url) if url else MemoryStore()
     yield store
     await store.close()
 

@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from eventsource_fn import App, ConfigurationError, Context, Tick
+from eventsource_fn.emulated import EmulatedRunner
 from eventsource_fn.runner import Options, Runner
 from eventsource_fn.scheduler import WallClock
 from tests.support.buses import Log
@@ -28,7 +29,7 @@ class FakeClock(WallClock):
 
     async def run(self, app):
         log = Log()
-        self.runner = Runner(app, Options(), log, wall_clock=self)
+        self.runner = EmulatedRunner(app, Options(), log, wall_clock=self)
         await self.runner.run()
         return log
 

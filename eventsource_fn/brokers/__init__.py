@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.errors import ConfigurationError
 from .address import Address
-from .port import Consumer, DeadLetterQueue, Sender, Settings
+from .port import Consumer, DeadLetterBrowser, DeadLetterWriter, Sender, Settings
 
 if TYPE_CHECKING:
-    from ..core.clock import Clock
+    from ..core.clock import FastForward
     from .emulation import Emulation
 
 _TLS_SCHEMES = {"rediss": "redis", "amqps": "amqp", "kafkas": "kafka"}
@@ -29,7 +29,7 @@ _CONSUMERS = {
     "kafka": "kafka.consumer.KafkaConsumer",
     "sqs": "aws.consumer.SqsConsumer",
 }
-_DEAD_LETTER_QUEUES = {
+_BROWSERS = {
     "redis": "redis.dlq.RedisDeadLetters",
     "amqp": "rabbitmq.dlq.RabbitDeadLetters",
     "kafka": "kafka.dlq.KafkaDeadLetters",
@@ -44,7 +44,7 @@ EMULATIONS = {
 }
 
 PUBLISH_SCHEMES = (*_SENDERS, *_TLS_SCHEMES)
-DEAD_LETTER_SCHEMES = (*_DEAD_LETTER_QUEUES, *_TLS_SCHEMES)
+DEAD_LETTER_SCHEMES = (*_BROWSERS, *_TLS_SCHEMES)
 
 
 def settings_for(url: str, prefix: str | None = None, **others: Any) -> Settings:
@@ -57,7 +57,7 @@ def settings_for(url: str, prefix: str | None = None, **others: Any) -> Settings
 def check_sender(settings: Settings, *, for_dead_letters: bool = False) -> None:
     """Refuse a wrong URL now, without importing its client yet."""
     if for_dead_letters:
-        _choose(_DEAD_LETTER_QUEUES, settings.address, "write dead letters to")
+        _choose(_BROWSERS, settings.address, "write dead letters to")
     _choose(_SENDERS, settings.address, "publish to")
 
 
@@ -66,18 +66,24 @@ def make_sender(settings: Settings) -> Sender:
     return made
 
 
+def make_dead_letter_writer(settings: Settings) -> DeadLetterWriter:
+    writer = make_sender(settings)
+    assert isinstance(writer, DeadLetterWriter), "check_sender has refused the other schemes"
+    return writer
+
+
 def make_consumer(settings: Settings) -> Consumer:
     made: Consumer = _load(_choose(_CONSUMERS, settings.address, "consume from"))(settings)
     return made
 
 
-def make_dead_letter_queue(settings: Settings) -> DeadLetterQueue:
-    path = _choose(_DEAD_LETTER_QUEUES, settings.address, "read dead letters from")
-    made: DeadLetterQueue = _load(path)(settings)
+def make_dead_letter_browser(settings: Settings) -> DeadLetterBrowser:
+    path = _choose(_BROWSERS, settings.address, "read dead letters from")
+    made: DeadLetterBrowser = _load(path)(settings)
     return made
 
 
-def make_emulation(name: str, settings: Settings, clock: Clock) -> Emulation:
+def make_emulation(name: str, settings: Settings, clock: FastForward) -> Emulation:
     made: Emulation = _load(EMULATIONS[name])(settings, clock)
     return made
 

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
-from ..core.clock import Clock
-from ..core.messages import MEMORY, Cause, Delivery, Message, Outcome, Verdict
+from ..core.clock import FastForward
+from ..core.encoding import Message
+from ..core.values import MEMORY, Delivery
 from .letters import DeadLetter
 from .port import Consumer, Settings
+
+_MOST_UNREAD = 2_000
 
 
 class Emulation(Consumer):
     """Stands in for the server alone: names, headers and dead letters are the real broker's."""
 
-    def __init__(self, settings: Settings, clock: Clock) -> None:
+    def __init__(self, settings: Settings, clock: FastForward) -> None:
         self.settings = settings
         self.clock = clock
         self.capacity = settings.prefetch
         self.dead_letters: list[DeadLetter] = []
         self.ready: deque[Delivery] = deque()
         self.unacked: dict[Delivery, None] = {}
+        # Sent as the backlog shrinks, so that a long file is never held in memory.
+        self.unsent: Iterator[list[Message]] = iter(())
+        self.when_empty: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0.05)
         self._waiting = 0
         self._numbers = itertools.count(1)
 
@@ -36,6 +43,13 @@ class Emulation(Consumer):
         return len(self.ready)
 
     async def fetch(self, limit: int) -> list[Delivery]:
+        while self.backlog < _MOST_UNREAD and (messages := next(self.unsent, None)):
+            await self.send(messages)
+        if not (deliveries := self.take(limit)):
+            await self.when_empty()
+        return deliveries
+
+    def take(self, limit: int) -> list[Delivery]:
         deliveries = [self.ready.popleft() for _ in range(min(limit, len(self.ready)))]
         self.unacked.update(dict.fromkeys(deliveries))
         return deliveries
@@ -67,13 +81,6 @@ class Emulation(Consumer):
 class MemoryEmulation(Emulation):
     system = destination = "memory"
     source = MEMORY
-    dlq = None
 
     async def send(self, messages: Sequence[Message]) -> None:
         self.ready += (Delivery(m.body, str(self.next_number()), m.headers) for m in messages)
-
-    async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
-        raise NotImplementedError("memory has no dead letters")
-
-    def explain(self, verdict: Verdict) -> str:
-        return "swallowed: memory has no retry or DLQ" if verdict.outcome is Outcome.LOGGED else ""

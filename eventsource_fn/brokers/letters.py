@@ -11,7 +11,7 @@ import msgspec
 
 from ..core.envelopes import text_of, unwrap
 from ..core.errors import DeserializationError
-from ..core.messages import Cause, FailureDetail
+from ..core.values import Cause, FailureDetail
 
 
 class DeadLetter(msgspec.Struct, frozen=True, kw_only=True):

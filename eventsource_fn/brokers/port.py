@@ -7,7 +7,8 @@ from collections.abc import AsyncGenerator, Sequence
 
 import msgspec
 
-from ..core.messages import Cause, Delivery, Message, Source, Verdict
+from ..core.encoding import Message
+from ..core.values import Cause, Delivery, Source
 from .address import Address
 from .letters import DeadLetter
 
@@ -30,37 +31,56 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return 8 * self.concurrency
 
 
-class Sender(ABC):
+class Client(ABC):
     """Connects when it is first used, and again whenever it has to."""
-
-    system: str
-    destination: str
 
     @abstractmethod
     def __init__(self, settings: Settings) -> None: ...
 
     @abstractmethod
     async def connect(self) -> None:
-        """Raise `BrokerError` within seconds if sending cannot work."""
-
-    @abstractmethod
-    async def send(self, messages: Sequence[Message]) -> None:
-        """Return once the broker has confirmed them all, in this order."""
-
-    @abstractmethod
-    async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
-        """Return once the dead letter is confirmed. The delivery may be another source's."""
+        """Raise `BrokerError` within seconds if its work cannot be done."""
 
     @abstractmethod
     async def close(self) -> None:
         """A consumer also hands back whatever it has not acknowledged."""
 
 
+class Sender(Client):
+    system: str
+    destination: str
+
+    @abstractmethod
+    async def send(self, messages: Sequence[Message]) -> None:
+        """Return once the broker has confirmed them all, in this order."""
+
+
+class DeadLetterWriter(Client):
+    dlq: str | None  # its name; None if it turns out that there is none
+
+    @abstractmethod
+    async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
+        """Return once the dead letter is confirmed. The delivery may be another source's."""
+
+
+class DeadLetterBrowser(Client):
+    @abstractmethod
+    def scan(self) -> AsyncGenerator[list[DeadLetter]]:
+        """The dead letters as of now, a page at a time, left in place."""
+
+    @abstractmethod
+    async def resend(self, letters: Sequence[DeadLetter]) -> None:
+        """Deliver letters of the current page to their group again, from attempt 1."""
+
+    @abstractmethod
+    async def remove(self, letters: Sequence[DeadLetter]) -> None: ...
+
+
 class Consumer(Sender):
+    """It may also be a `DeadLetterWriter`, and any of the three below."""
+
     source: Source
-    dlq: str | None  # its name; None if there is nowhere to write dead letters
     capacity: int  # how many deliveries may be unsettled at once
-    renew_every: float | None = None
 
     @abstractmethod
     async def subscribe(self) -> None: ...
@@ -76,31 +96,27 @@ class Consumer(Sender):
     async def is_drained(self) -> bool:
         """Whether nothing is left for the group, waiting retries included."""
 
-    @abstractmethod
-    def explain(self, verdict: Verdict) -> str:
-        """What becomes of the message, in this broker's own terms."""
 
+class Redelivers(ABC):
+    """A consumer whose source can delay one message. All others retry in place."""
+
+    @abstractmethod
     async def retry(self, delivery: Delivery, delay: float) -> None:
-        """Deliver it again after `delay`, to this group alone. Unused where retried in place."""
-        raise NotImplementedError
+        """Deliver it again after `delay`, to this group alone."""
 
-    async def renew(self) -> None:
-        """Keep unsettled deliveries from other workers for a while longer."""
 
+class Leases(ABC):
+    """A consumer whose deliveries go to another worker unless it renews them."""
+
+    renew_every: float
+
+    @abstractmethod
+    async def renew(self) -> None: ...
+
+
+class CountsCrashes(ABC):
+    """A consumer that sets `Delivery.crashes`."""
+
+    @abstractmethod
     async def mark_alone(self, delivery: Delivery, is_alone: bool) -> None:
-        """Make `crashed_alone` true of the next delivery, or no longer. See `Delivery.crashes`."""
-
-
-class DeadLetterQueue(Sender):
-    caveat: str | None = None  # what the user should know before a replay
-
-    @abstractmethod
-    def scan(self) -> AsyncGenerator[list[DeadLetter]]:
-        """The dead letters as of now, a page at a time, left in place."""
-
-    @abstractmethod
-    async def resend(self, letters: Sequence[DeadLetter]) -> None:
-        """Deliver letters of the current page to their group again, from attempt 1."""
-
-    @abstractmethod
-    async def remove(self, letters: Sequence[DeadLetter]) -> None: ...
+        """Make `crashed_alone` true of the next delivery, or no longer."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ..core.errors import BrokerError, ConfigurationError
+from ..core.errors import BrokerError, ConfigurationError, ServiceError, leaves_of
 from ..core.text import describe, line
 from . import check, dlq, invoke, publish, run_local
 from .tracebacks import user_traceback
@@ -28,16 +28,16 @@ class _Commands(click.Group):
                 raise
             command = error.ctx.command_path if error.ctx else ctx.command_path
             status, message = 2, f"{error.format_message()} See `{command} --help`."
-        except (ConfigurationError, BrokerError) as error:
+        except (ConfigurationError, BrokerError, ServiceError) as error:
             if error.__cause__:
                 click.echo(user_traceback(error.__cause__), err=True)
-            status, message = 1 if isinstance(error, BrokerError) else 2, str(error)
+            status, message = 2 if isinstance(error, ConfigurationError) else 1, str(error)
         except Exception as error:
             # With none of the user's code in it, it is a bug of ours.
             if not (traceback := user_traceback(error)):
                 raise
             click.echo(traceback, err=True)
-            status, message = 1, f"the app's lifespan failed: {describe(error)}"
+            status, message = 1, f"the app's lifespan failed: {describe(leaves_of(error)[0])}"
         click.echo(f"{click.style('error:', fg='red', bold=True)} {line(message, 2000)}", err=True)
         ctx.exit(status)
 

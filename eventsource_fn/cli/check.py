@@ -6,6 +6,7 @@ from collections import Counter
 
 import click
 
+from ..application import manifest_of
 from ..core.text import line
 from . import options
 from .loading import load_app
@@ -25,7 +26,7 @@ def check(reference: str, template: str, function: str | None, parameters: tuple
     from ..sam.template import load_template
 
     loaded = load_template(template, parameters)
-    findings, triggers = check_template(load_app(reference), loaded, function)
+    findings, triggers = check_template(manifest_of(load_app(reference)), loaded, function)
     terminal = Terminal()
     for finding in findings:
         level = terminal.style(f"{finding.level:9}", fg=_COLOURS[finding.level], bold=True)

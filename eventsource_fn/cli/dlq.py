@@ -147,9 +147,13 @@ def replay(ids: tuple[str, ...], everything: bool, dry_run: bool, **flags: Any) 
     tally = _Tally("replay", ids, everything, dry_run)
 
     async def run() -> None:
+        is_kafka = flags["broker"].lower().startswith("kafka")
         async with _open(flags) as queue:
-            if queue.caveat:
-                tally.terminal.note(f"note: {queue.caveat}")
+            if is_kafka:
+                tally.terminal.note(
+                    "note: Kafka cannot address one group: other eventsource-fn groups skip a "
+                    "replayed event, but any other consumer of the topic will see it again."
+                )
             await queue.replay(*ids, all=everything, dry_run=dry_run, progress=tally.add, **flags)
 
     asyncio.run(run())

@@ -9,13 +9,13 @@ from datetime import UTC, datetime
 
 import click
 
-from ..core.app import App
+from ..application import App, manifest_of
 from ..core.encoding import encode
 from ..core.errors import ConfigurationError, HandlerDispatchError
 from ..core.events import tick_of
 from ..core.ids import default_id
-from ..core.messages import Delivery, Outcome, Source, Verdict, raise_unless_done
 from ..core.ticks import EARLY
+from ..core.values import Delivery, Outcome, Source, Verdict, raise_unless_done
 from ..runtimes.host import Host
 from . import options
 from .events_file import read_events
@@ -89,10 +89,11 @@ def _events(path: str) -> list[Delivery]:
 
 
 def _tick(app: App, job: str, at: str | None) -> Delivery:
-    schedule = app.schedules.get(job)
+    schedules = manifest_of(app).schedules
+    schedule = schedules.get(job)
     if schedule is None:
         raise ConfigurationError(
-            f"no job is named {job}; {app} has {', '.join(app.schedules) or 'none'}"
+            f"no job is named {job}; {app} has {', '.join(schedules) or 'none'}"
         )
     try:
         instant = datetime.fromisoformat(at) if at else schedule.latest(datetime.now(UTC) + EARLY)

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from ..core.app import App
+from ..application import App, manifest_of
 from ..core.errors import ConfigurationError
 from ..core.text import describe
 from .tracebacks import place_of
@@ -21,7 +21,7 @@ def load_app(reference: str) -> App:
         target, name = reference, ""
     sys.path.insert(0, str(Path.cwd()))
     app = _pick(_load(target), target, name)
-    if not app.routes.handlers and not app.routes.jobs:
+    if not manifest_of(app).handlers_and_jobs:
         raise ConfigurationError(f"{app} in {target} has no handlers: add one with @app.handler")
     return app
 

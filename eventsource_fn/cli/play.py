@@ -6,13 +6,14 @@ import os
 
 import click
 
+from ..application import manifest_of
+from ..core.decoding import messages_of
 from ..core.text import line
 from ..sam.player import Player, SqsSetup
 from ..sam.template import load_template
 from .events_file import EventsFile
 from .loading import load_app
 from .report import Report
-from .run_local import keyed
 from .terminal import configure_logging
 
 
@@ -39,7 +40,7 @@ def play(
         f"{app.name} on emulated Lambda and SQS: no account, visibility waits fast-forwarded"
     )
     report.say(line(setup.describe(), 500))
-    player.run(keyed(app, file, setup.is_fifo))
+    player.run(messages_of(file, manifest_of(app), setup.is_fifo))
     report.summary()
     if lost := report.counts["lost"]:
         report.terminal.note(

@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 
 from ..core.errors import NO_HANDLER
-from ..core.messages import Cause, Verdict, details
 from ..core.text import describe, line
+from ..core.values import Cause, Verdict, details
 from .terminal import Terminal
 from .tracebacks import place_of, user_traceback
 
@@ -127,7 +127,7 @@ class Report:
         if NO_HANDLER in failed or not verdict.handlers:
             return "not handled" if failed else "no handler"
         results = []
-        for name in verdict.handlers:
+        for name in (handler.name for handler in verdict.handlers):
             result = (
                 "FAILED" if name in failed else "done before" if name in verdict.deduped else "ok"
             )

@@ -15,18 +15,21 @@ from click.core import ParameterSource
 
 from ..brokers import EMULATIONS
 from ..brokers.address import Address
-from ..core.app import App
-from ..core.encoding import wrap
+from ..core.decoding import messages_of
+from ..core.encoding import Message
 from ..core.errors import ConfigurationError
 from ..core.events import RawEvent
-from ..core.messages import Delivery, Message, Verdict
+from ..core.routes import handlers_of
 from ..core.text import line
+from ..core.values import Verdict
+from ..emulated import EmulatedRunner
 from ..runner import Observer, Options, Runner
 from . import options
 from .events_file import read_events
 from .loading import load_app
 from .report import Report
 from .terminal import Terminal, configure_logging, reserved_stdout
+from .wording import explain
 
 _TEMPLATE_FLAGS = {"reference", "events", "template", "function", "parameters", "quiet", "as_json"}
 
@@ -102,28 +105,23 @@ def run_local(
         configure_logging(show_failures=as_json)
         is_emulated = flags["broker"] in EMULATIONS
         flags["drain"] |= is_emulated and events is not None
-        runner = Runner(app, Options(**flags), _Observer(report))
+        if not is_emulated and not (address := Address(flags["broker"])).scheme:
+            raise ConfigurationError(
+                f"unknown broker '{address}': use {', '.join(EMULATIONS)}, or a URL such as "
+                "redis://localhost:6379"
+            )
+        runner = (EmulatedRunner if is_emulated else Runner)(
+            app, Options(**flags), _Observer(report)
+        )
         bodies: Iterable[bytes] = ()
         if events is not None:
             bodies = file = stack.enter_context(read_events(events))
             report.expected = file.count if is_emulated else 0
         elif flags["drain"]:
             report.expected = 0
-        asyncio.run(_run(runner, keyed(app, bodies, runner.consumer.source.ordered), report))
+        messages = messages_of(bodies, runner.manifest, runner.consumer.source.ordered)
+        asyncio.run(_run(runner, messages, report))
         report.summary()
-
-
-def keyed(app: App, bodies: Iterable[bytes], is_ordered: bool) -> Iterator[Message]:
-    """On an ordered source, with the key that `Publisher` would have given each event."""
-    for message in map(wrap, bodies):
-        event = (
-            is_ordered and app.decoder.decode(Delivery(message.body, "", message.headers))[0].event
-        )
-        try:
-            key = event.ordering_key if event else None
-        except Exception:
-            key = None  # The engine will report it.
-        yield message if key is None else Message(message.body, message.headers, str(key))
 
 
 def _refuse_flags_beside_template(events: str | None) -> None:
@@ -172,24 +170,25 @@ class _Observer(Observer):
     def started(self, runner: Runner) -> None:
         self._runner = runner
         report, consumer, flags = self._report, runner.consumer, runner.options
-        report.dlq = consumer.dlq
-        # A tick is the only delivery here that did not come from the broker.
-        report.explain = lambda it: _explain_tick(it) if it.delivery.event else consumer.explain(it)
+        is_emulated = isinstance(runner, EmulatedRunner)
+        report.dlq = runner.dlq
+        report.explain = lambda verdict: explain(verdict, consumer.source, runner.dlq)
         if flags.broker == "memory":
             broker = "emulated memory: in process, failures are only logged"
-        elif runner.is_emulated:
+        elif is_emulated:
             broker = f"emulated {flags.broker}: no server, retry waits fast-forwarded"
         else:
             broker = f"real {consumer.system.removeprefix('aws_')} at {Address(flags.broker)}"
-        report.say(f"{report.terminal.style(runner.app.name, bold=True)} on {broker}")
-        if consumer.dlq:
+        report.say(f"{report.terminal.style(runner.manifest.name, bold=True)} on {broker}")
+        if runner.dlq:
             group = f" as group {consumer.source.group}" if consumer.source.group else ""
-            report.say(line(f"consuming {consumer.source.name}{group}; DLQ {consumer.dlq}", 500))
-        routes = runner.app.routes
-        types = [name for name, route in routes.by_name().items() if route.handlers]
-        if types := types + ["any other type"] * bool(routes.handlers_of(RawEvent)):
+            report.say(line(f"consuming {consumer.source.name}{group}; DLQ {runner.dlq}", 500))
+        types = [name for name, route in runner.manifest.routes.items() if route.handlers]
+        if types := types + ["any other type"] * bool(
+            handlers_of(RawEvent, runner.manifest.handlers)
+        ):
             report.say(line(f"handling {', '.join(types)}", 500))
-        if runner.is_emulated and not flags.drain:
+        if is_emulated and not flags.drain:
             report.say("nothing can publish to an emulation: pass --events FILE, or Ctrl-C to stop")
 
     def attempt(self, verdict: Verdict) -> None:
@@ -200,7 +199,3 @@ class _Observer(Observer):
 
     def next_due(self, job: str, instant: datetime) -> None:
         self._report.next_due(job, instant)
-
-
-def _explain_tick(verdict: Verdict) -> str:
-    return f"again in {verdict.delay:g} s" if verdict.is_in_place else ""

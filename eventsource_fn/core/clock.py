@@ -5,15 +5,24 @@ import heapq
 import itertools
 import time
 from collections.abc import Callable
+from typing import Protocol
+
+
+class Timer(Protocol):
+    def cancel(self) -> object: ...
 
 
 class Clock:
-    def call_later(self, delay: float, callback: Callable[[], object]) -> None:
-        asyncio.get_running_loop().call_later(delay, callback)
+    def call_later(self, delay: float, callback: Callable[[], object]) -> Timer:
+        return asyncio.get_running_loop().call_later(delay, callback)
 
-    def skip(self) -> bool:
-        """Jump to the end of the next wait, if this clock can and there is one."""
-        return False
+
+class _Wait:
+    def __init__(self, callback: Callable[[], object]) -> None:
+        self.callback: Callable[[], object] | None = callback
+
+    def cancel(self) -> None:
+        self.callback = None
 
 
 class FastForward(Clock):
@@ -21,17 +30,19 @@ class FastForward(Clock):
 
     def __init__(self) -> None:
         self._skipped = 0.0
-        self._waits: list[tuple[float, int, Callable[[], object]]] = []
+        self._waits: list[tuple[float, int, _Wait]] = []
         self._order = itertools.count()
         self._timer: asyncio.TimerHandle | None = None
 
-    def call_later(self, delay: float, callback: Callable[[], object]) -> None:
-        wait = (self._now() + delay, next(self._order), callback)
-        heapq.heappush(self._waits, wait)
-        if self._waits[0] is wait:
+    def call_later(self, delay: float, callback: Callable[[], object]) -> Timer:
+        wait = _Wait(callback)
+        heapq.heappush(self._waits, (self._now() + delay, next(self._order), wait))
+        if self._waits[0][2] is wait:
             self._arm()
+        return wait
 
     def skip(self) -> bool:
+        """Jump to the end of the next wait, if there is one."""
         if not self._waits:
             return False
         self._skipped += max(self._waits[0][0] - self._now(), 0)
@@ -43,7 +54,8 @@ class FastForward(Clock):
 
     def _fire(self) -> None:
         while self._waits and self._waits[0][0] <= self._now() + 0.001:
-            heapq.heappop(self._waits)[2]()
+            if callback := heapq.heappop(self._waits)[2].callback:
+                callback()
         self._arm()
 
     def _arm(self) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 import msgspec
 
 from .errors import NO_HANDLER, ClaimedElsewhereError, Failure, NoHandlerError, is_permanent
-from .messages import REPLAY_GROUP, Delivery, HandlerResult, Outcome, Source
 from .policy import NO_RETRIES, RetryPolicy, backoff
+from .values import REPLAY_GROUP, Delivery, HandlerResult, Outcome, Source
 
 # Four waits for another worker's dedupe claim take 1.5 s. Longer would be paid for by the second.
 _POSTPONEMENTS_IN_A_FUNCTION = 4

@@ -10,6 +10,7 @@ from enum import Enum
 from typing import Protocol
 
 from .errors import ClaimedElsewhereError
+from .tasks import Tasks
 from .text import describe
 
 log = logging.getLogger("eventsource_fn")
@@ -38,7 +39,8 @@ class DedupeStore(Protocol):
 
 
 class Claim:
-    def __init__(self, store: DedupeStore, key: str) -> None:
+    def __init__(self, store: DedupeStore, key: str, tasks: Tasks) -> None:
+        self._tasks = tasks
         self._store = store
         self._key = key
         self._token = uuid.uuid4().hex
@@ -54,7 +56,7 @@ class Claim:
         if status is Status.BUSY:
             raise ClaimedElsewhereError("another worker is running this handler for the same key")
         if status is Status.CLAIMED:
-            self._renewal = asyncio.create_task(self._renew())
+            self._renewal = self._tasks.start(self._renew())
         return status is Status.CLAIMED
 
     async def record(self, seconds: float) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from types import MappingProxyType
 from typing import Any
 
 import msgspec
@@ -12,8 +13,10 @@ import msgspec
 from .errors import DeserializationError
 from .events import DomainEvent, Event, RawEvent
 from .limits import check_limits
-from .messages import Message
 from .text import clip
+
+NO_HEADERS: Mapping[str, str] = MappingProxyType({})
+TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
 
 # eventsource-py reads these from the transport, not from the body.
 _DOMAIN_HEADERS = (
@@ -26,6 +29,14 @@ _DOMAIN_HEADERS = (
     "actor_id",
 )
 _HEADER_BYTES = 255  # AMQP's limit for a message id
+
+
+class Message(msgspec.Struct, frozen=True):
+    """An encoded event on its way to a broker."""
+
+    body: bytes
+    headers: Mapping[str, str] = NO_HEADERS
+    key: str | None = None
 
 
 def encode(event: Event) -> Message:

@@ -13,10 +13,10 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from . import aws_events
+from .encoding import TRACE_HEADERS
 from .errors import DeserializationError
 from .events import Event
 from .limits import check_limits
-from .messages import TRACE_HEADERS
 from .text import line
 
 Fields = dict[str, Raw]

@@ -48,6 +48,10 @@ class ConfigurationError(ValueError):
     """The app, a URL or a variable is set up wrongly. The text says how to mend it."""
 
 
+class ServiceError(Exception):
+    """The process cannot go on handling events. Nothing that it holds is acknowledged."""
+
+
 class BrokerError(Exception):
     """A server could not be reached, or did not confirm a write."""
 
@@ -74,20 +78,20 @@ class HandlerDispatchError(ExceptionGroup[Exception]):
 
     def derive(self, excs: Sequence[Exception]) -> HandlerDispatchError:  # type: ignore[override]
         # `except*` rebuilds nested groups, so only their leaves keep their identity.
-        names = {id(leaf): name for name, error in self.failures for leaf in _leaves(error)}
+        names = {id(leaf): name for name, error in self.failures for leaf in leaves_of(error)}
         return HandlerDispatchError(
-            (names.get(id(_leaves(error)[0]), NO_HANDLER), error) for error in excs
+            (names.get(id(leaves_of(error)[0]), NO_HANDLER), error) for error in excs
         )
 
 
 def is_permanent(error: Exception) -> bool:
     """True also for a task group in which every task failed permanently."""
-    return all(isinstance(leaf, PermanentError) for leaf in _leaves(error))
+    return all(isinstance(leaf, PermanentError) for leaf in leaves_of(error))
 
 
-def _leaves(error: Exception) -> list[Exception]:
+def leaves_of(error: Exception) -> list[Exception]:
     if isinstance(error, ExceptionGroup):
-        return [leaf for child in error.exceptions for leaf in _leaves(child)]
+        return [leaf for child in error.exceptions for leaf in leaves_of(child)]
     return [error]
 
 

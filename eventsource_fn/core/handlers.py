@@ -32,7 +32,6 @@ class Handler(msgspec.Struct, frozen=True, kw_only=True):
     event_classes: tuple[type[Event], ...]
     takes_context: bool
     is_async: bool
-    is_bare: bool  # async, with no context, timeout or dedupe: it can simply be awaited
     timeout: float | None
     dedupe: Dedupe
     lifespan: Lifespan | None = None
@@ -76,14 +75,12 @@ def inspect_handler(
             )
     except ConfigurationError as error:
         raise ConfigurationError(f"handler {name}: {error}") from None
-    is_async = inspect.iscoroutinefunction(plain)
     return Handler(
         name=name,
         function=function,
         event_classes=classes,
         takes_context=bool(context),
-        is_async=is_async,
-        is_bare=is_async and not (context or timeout or dedupe),
+        is_async=inspect.iscoroutinefunction(plain),
         timeout=timeout,
         dedupe=dedupe,
     )

@@ -3,9 +3,10 @@
 import os
 import uuid
 
-# Default ids hold this, which is how `ctx.emit` knows that it may replace one.
-# It leaves 90 random bits in each id.
-DEFAULT_MARK = f"-{os.urandom(4).hex()}"
+# `ctx.emit` replaces a default id with one that is the same on every attempt, and keeps an id that
+# the user chose. An id must be a plain `str` and survive `replace()`, so only its text can tell
+# the two apart: this process's default ids all hold this part, which leaves them 90 random bits.
+_DEFAULT_PART = f"-{os.urandom(4).hex()}"
 
 # Stored in users' dedupe records by way of derived ids: never change it.
 _NAMESPACE = uuid.UUID("6f1b7c0e-52d4-4b0a-9a57-0c1e6d3f8a21")
@@ -13,7 +14,7 @@ _NAMESPACE = uuid.UUID("6f1b7c0e-52d4-4b0a-9a57-0c1e6d3f8a21")
 
 def default_id() -> str:
     text = str(uuid.uuid4())
-    return text[:23] + DEFAULT_MARK + text[32:]
+    return text[:23] + _DEFAULT_PART + text[32:]
 
 
 def default_uuid() -> uuid.UUID:
@@ -21,7 +22,7 @@ def default_uuid() -> uuid.UUID:
 
 
 def is_default(value: object) -> bool:
-    return DEFAULT_MARK in str(value)
+    return _DEFAULT_PART in str(value)
 
 
 def derived_id(*parts: str | bytes) -> str:

@@ -1,120 +1,120 @@
-"""Give jobs their turn: in order within a key, and only so many at once."""
+"""Give messages their turn: in order within a key, and only so many at once."""
 
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import time
-import types
-from collections import deque
-from collections.abc import Callable, Coroutine, Generator, Hashable, Iterable
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Generic, Protocol, TypeVar
 
-from .feed import Job
+from .tasks import Tasks
 
 # Handlers that never wait would otherwise keep heartbeats and timers from running.
-_LONGEST_TURN = 0.005
-
-_FINISHED = object()
-
-Steps = Generator[Any, Any, None]
+_LONGEST_BURST = 0.005
 
 
-class Lanes:
-    """A few tasks drain the jobs. Another starts only when those that exist are all waiting."""
+class Startable(Protocol):
+    key: Hashable | None
+    runs_alone: bool
 
-    def __init__(self, concurrency: int, run: Callable[[Job], Coroutine[Any, Any, None]]) -> None:
+    def start(self) -> None: ...
+
+
+T = TypeVar("T", bound=Startable)
+
+
+class Lanes(Generic[T]):
+    """A message holds its key from `add` to `remove`, and a slot from its start to `free_slot`."""
+
+    def __init__(self, concurrency: int, tasks: Tasks) -> None:
         self._concurrency = concurrency
-        self._run = run
-        self._ready: deque[Job] = deque()
-        self._taken: dict[Hashable, deque[Job]] = {}  # each key in use, and who waits for it
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._has_spare = False  # a task that has yet to start
-        self._running = 0  # jobs that are in the middle of a wait
-        self._is_alone = False
+        self._tasks = tasks
+        self._ready: OrderedDict[T, None] = OrderedDict()
+        self._in_slots: set[T] = set()
+        self._by_key: dict[Hashable, OrderedDict[T, None]] = {}  # the first one holds the key
+        self._alone: T | None = None
+        self._will_start = False
+        self._burst_ends: float | None = None
+        self._yielding = 0
 
     @property
     def is_idle(self) -> bool:
-        return not self._ready and not self._running
+        return not self._ready and not self._in_slots
 
-    def add(self, job: Job) -> bool:
-        """False if the job has to wait for its key."""
-        if (key := job.key) is not None:
-            if key in self._taken:
-                self._taken[key].append(job)
+    def add(self, message: T) -> bool:
+        """False if it has to wait for its key."""
+        if message.key is not None:
+            lane = self._by_key.setdefault(message.key, OrderedDict())
+            lane[message] = None
+            if len(lane) > 1:
                 return False
-            self._taken[key] = deque()
-        self._ready.append(job)
-        if not self._has_spare:
-            self._add_task()
+        self.queue(message)
         return True
 
-    def resume(self, job: Job) -> None:
-        """Queue a job that holds its key."""
-        self._ready.append(job)
-        self._add_task()
+    def queue(self, message: T) -> None:
+        """Start a message that holds its key, once there is a slot."""
+        self._ready[message] = None
+        self._start_soon()
 
-    def release(self, job: Job) -> None:
-        if (key := job.key) is not None:
-            if waiting := self._taken[key]:
-                self.resume(waiting.popleft())
-            else:
-                del self._taken[key]
+    def free_slot(self, message: T) -> None:
+        self._in_slots.discard(message)
+        if self._alone is message:
+            self._alone = None
+        self._start_soon()
 
-    def behind(self, job: Job) -> Iterable[Job]:
-        return self._taken.get(job.key, ())
+    def remove(self, message: T) -> None:
+        self._ready.pop(message, None)
+        self.free_slot(message)
+        if message.key is not None:
+            lane = self._by_key[message.key]
+            held_the_key = next(iter(lane)) is message
+            del lane[message]
+            if not lane:
+                del self._by_key[message.key]
+            elif held_the_key:
+                self.queue(next(iter(lane)))
 
-    def _add_task(self) -> None:
-        if self._ready and not self._has_spare and len(self._tasks) < self._concurrency:
-            self._has_spare = True
-            self._tasks.add(asyncio.get_running_loop().create_task(self._drain()))
+    def behind(self, message: T) -> list[T]:
+        return list(self._by_key.get(message.key, ()))[1:]
 
-    async def _drain(self) -> None:
-        self._has_spare = False
-        task = asyncio.current_task()
-        assert task
-        ready, now = self._ready, time.monotonic
-        turn_ends = now() + _LONGEST_TURN
+    def is_burst_over(self, now: float) -> bool:
+        """Whether handlers have had this round of the event loop for long enough."""
+        if self._burst_ends is None:
+            self._burst_ends = now + _LONGEST_BURST
+            self._tasks.loop.call_soon(self._end_burst)
+        return now > self._burst_ends
+
+    async def next_burst(self) -> None:
+        """For a task that was created within a burst, but gets to run only after it."""
+        self._yielding += 1
         try:
-            while ready and not self._is_alone and not task.cancelling():
-                if ready[0].runs_alone and self._running:
-                    return  # The last task to finish its job will take this one.
-                job = ready.popleft()
-                job.task = task
-                # Each job has context variables of its own, without the cost of a task each.
-                context, steps = job.feed.context.copy(), self._run(job).__await__()
-                if (waiting_for := context.run(next, steps, _FINISHED)) is not _FINISHED:
-                    await self._see_through(job, context, steps, waiting_for)
-                job.task = None
-                if now() > turn_ends:
-                    await asyncio.sleep(0)
-                    turn_ends = now() + _LONGEST_TURN
+            while self.is_burst_over(time.monotonic()):
+                await asyncio.sleep(0)
         finally:
-            self._tasks.discard(task)
-            # A cancellation meant for one job must not reach the next, so the task is replaced.
-            if task.cancelling():
-                self._add_task()
+            self._yielding -= 1
+            self._start_soon()
 
-    @types.coroutine
-    def _see_through(
-        self, job: Job, context: contextvars.Context, steps: Steps, waiting_for: Any
-    ) -> Steps:
-        """Await the rest of a job that has had to wait, every step of it in its context."""
-        self._running += 1
-        self._is_alone = job.runs_alone
-        self._add_task()
-        try:
-            while True:
-                try:
-                    yield waiting_for
-                except GeneratorExit:
-                    raise
-                except BaseException as error:
-                    waiting_for = context.run(steps.throw, error)
-                else:
-                    waiting_for = context.run(steps.send, None)
-        except StopIteration:
-            return
-        finally:
-            self._running -= 1
-            self._is_alone = False
+    def _end_burst(self) -> None:
+        self._burst_ends = None
+
+    def _start_soon(self) -> None:
+        # From the loop, so that no message is started inside another one's task.
+        if self._ready and not self._will_start:
+            self._will_start = True
+            self._tasks.loop.call_soon(self._tasks.guard, self._start_ready)
+
+    def _start_ready(self) -> None:
+        self._will_start = False
+        ready, in_slots = self._ready, self._in_slots
+        while ready and len(in_slots) < self._concurrency and not (self._alone or self._yielding):
+            if self.is_burst_over(time.monotonic()):
+                return self._start_soon()
+            message = next(iter(ready))
+            if message.runs_alone:
+                if in_slots:
+                    return
+                self._alone = message
+            del ready[message]
+            in_slots.add(message)
+            message.start()

@@ -1,13 +1,25 @@
-"""Enter an app's `lifespan` once, and keep it open for as long as the event loop runs."""
+"""Enter an app's `lifespan` once per event loop, and keep it open for as long as it has users."""
 
 from __future__ import annotations
 
 import asyncio
 import inspect
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from .errors import ConfigurationError
+
+# Is told when the lifespan is about to exit under it, and given the task that will raise the cause.
+User = Callable[["asyncio.Task[None]"], Awaitable[None]]
+
+
+class _Entry:
+    task: asyncio.Task[None]
+
+    def __init__(self) -> None:
+        self.state: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self.users: set[User] = set()
 
 
 class Lifespan:
@@ -18,37 +30,52 @@ class Lifespan:
             raise ConfigurationError("lifespan must be an async context manager, or return one")
         self._manager = manager
         self._app = app
-        self._open: dict[object, tuple[asyncio.Task[None], asyncio.Future[Any]]] = {}
+        self._entries: dict[asyncio.AbstractEventLoop, _Entry] = {}
 
-    async def state(self) -> Any:
+    async def enter(self, user: User) -> Any:
+        """The state that it yields."""
         loop = asyncio.get_running_loop()
-        if loop not in self._open:
-            entered = loop.create_future()
-            self._open[loop] = loop.create_task(self._hold(entered)), entered
-        return await asyncio.shield(self._open[loop][1])
+        if (entry := self._entries.get(loop)) is None:
+            self._entries[loop] = entry = _Entry()
+            entry.task = loop.create_task(self._hold(entry))
+        entry.users.add(user)
+        return await asyncio.shield(entry.state)
 
-    async def close(self) -> None:
-        if held := self._open.get(asyncio.get_running_loop()):
-            held[0].cancel()
-            await asyncio.wait([held[0]])
-            if not held[0].cancelled():
-                held[0].result()
+    async def leave(self, user: User) -> None:
+        """The last user to leave exits it."""
+        entry = self._entries.get(asyncio.get_running_loop())
+        if entry and user in entry.users:
+            entry.users.remove(user)
+            if not entry.users:
+                entry.task.cancel()
+                await asyncio.wait([entry.task])
+                if not entry.task.cancelled():
+                    entry.task.result()
 
-    async def _hold(self, entered: asyncio.Future[Any]) -> None:
-        # A task of its own, so that entry and exit share one task, as task groups demand,
-        # and so that `asyncio.run` exits the lifespan cleanly when it cancels what is left.
+    async def _hold(self, entry: _Entry) -> None:
+        # A task of its own, so that entry and exit share one task, as task groups demand.
         try:
             async with self._make() as state:
-                entered.set_result(state)
-                with suppress(asyncio.CancelledError):
+                entry.state.set_result(state)
+                try:
                     await asyncio.Future()
+                except asyncio.CancelledError:
+                    # By `leave`, by the end of the loop, or by a task group in the lifespan
+                    # whose child has failed. That group raises the cause when it exits.
+                    self._forget(entry)
+                    for user in entry.users:
+                        await user(entry.task)
         except Exception as error:
-            if entered.done():
+            if entry.state.done():
                 raise
-            entered.set_exception(error)
+            entry.state.set_exception(error)
         finally:
-            entered.cancel()
-            del self._open[entered.get_loop()]
+            entry.state.cancel()
+            self._forget(entry)
+
+    def _forget(self, entry: _Entry) -> None:
+        if self._entries.get(loop := entry.state.get_loop()) is entry:
+            del self._entries[loop]
 
     def _make(self) -> AbstractAsyncContextManager[Any]:
         manager = self._manager

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import logging
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from .decoding import Work
+from .calls import Call
+from .decoding import Decoded
 from .errors import HandlerDispatchError
-from .messages import Outcome, Source, Verdict
 from .text import clip, describe
+from .values import HandlerResult, Outcome, Source, Verdict
 
 log = logging.getLogger("eventsource_fn")
 
@@ -97,42 +99,17 @@ class Span:
 class Telemetry:
     def __init__(self, tracers: Any, meters: Any) -> None:
         self._providers = tracers, meters
-        self._tracer = tracers.get_tracer("eventsource_fn")
+        self.tracer = tracers.get_tracer("eventsource_fn")
         meter = meters.get_meter("eventsource_fn")
         self._outcomes = meter.create_counter("eventsource.event_bus.outcomes", "{attempt}")
         self._dead = meter.create_counter("eventsource.event_bus.dead_letters", "{message}")
-        self._duration = meter.create_histogram(
+        self.duration = meter.create_histogram(
             "eventsource.handler.duration",
             "s",
             explicit_bucket_boundaries_advisory=[0.001, 0.005, 0.025, 0.1, 0.5, 1, 5, 30, 300],
         )
 
-    def consume(self, source: Source, work: Work, message_id: str, attempt: int) -> Span:
-        attributes = _messaging(source.system, source.name, "process") | _event(work)
-        attributes |= {"messaging.message.id": message_id, "eventsource.attempt": attempt}
-        return Span(self._tracer, "consume", "CONSUMER", attributes, work.headers)
-
-    def dispatch(self, work: Work) -> Span:
-        attributes = _event(work) | {"eventsource.handler.count": len(work.handlers)}
-        return Span(self._tracer, "dispatch", "INTERNAL", attributes)
-
-    def handle(self, work: Work, name: str) -> Span:
-        attributes = _event(work) | {"eventsource.handler.name": name}
-        return Span(self._tracer, "handle", "INTERNAL", attributes)
-
-    def handled(self, span: Span, name: str, started: float, error: Exception | None) -> None:
-        span.set("eventsource.handler.success", error is None)
-        if error is not None:
-            span.fail(error)
-        with _harmless():
-            labels = {"eventsource.handler.name": name, "eventsource.handler.success": not error}
-            self._duration.record(time.monotonic() - started, labels)
-
-    def count(self, source: Source, verdict: Verdict, span: Span | None) -> None:
-        if span:
-            span.set("eventsource.outcome", verdict.outcome.value)
-            if verdict.failures:
-                span.fail(HandlerDispatchError(verdict.failures), with_traceback=False)
+    def count(self, source: Source, verdict: Verdict) -> None:
         labels = {
             "messaging.system": source.system,
             "eventsource.event.type": clip(verdict.event_type, 200),
@@ -148,10 +125,10 @@ class Telemetry:
 
         attributes = _messaging(system, name, "send") | {"eventsource.event.count": len(events)}
         if len(events) == 1:
-            attributes |= _event(Work(events[0].event_type, events[0].event_id, {}, events[0]))
+            attributes |= _event(Decoded(events[0].event_type, events[0].event_id, {}, events[0]))
         else:
             attributes["messaging.batch.message_count"] = len(events)
-        with Span(self._tracer, "publish", "PRODUCER", attributes):
+        with Span(self.tracer, "publish", "PRODUCER", attributes):
             headers: dict[str, str] = {}
             with _harmless():
                 propagate.inject(headers)
@@ -163,6 +140,60 @@ class Telemetry:
             with _harmless():
                 if hasattr(provider, "force_flush"):
                     provider.force_flush(int(seconds * 1000))
+
+
+class Trace:
+    """The spans of one attempt. They are current in `context`, which handlers get copies of."""
+
+    def __init__(
+        self,
+        telemetry: Telemetry,
+        parent: contextvars.Context,
+        source: Source,
+        decoded: Decoded,
+        message_id: str,
+        attempt: int,
+    ) -> None:
+        self._telemetry = telemetry
+        self.context = parent.copy()
+        attributes = _messaging(source.system, source.name, "process") | _event(decoded)
+        attributes |= {"messaging.message.id": message_id, "eventsource.attempt": attempt}
+        self._spans = [self._start("consume", "CONSUMER", attributes, decoded.headers)]
+
+    def dispatch(self, decoded: Decoded) -> contextvars.Context:
+        self._end_all_but(1)
+        attributes = _event(decoded) | {"eventsource.handler.count": len(decoded.handlers)}
+        self._spans.append(self._start("dispatch", "INTERNAL", attributes))
+        return self.context
+
+    async def handle(
+        self, call: Call, invoke: Callable[[Call], Awaitable[HandlerResult]]
+    ) -> HandlerResult:
+        labels: Attributes = {"eventsource.handler.name": call.handler.name}
+        attributes = _event(call.decoded) | labels
+        with Span(self._telemetry.tracer, "handle", "INTERNAL", attributes) as span:
+            result = await invoke(call)
+            labels["eventsource.handler.success"] = success = result.error is None
+            span.set("eventsource.handler.success", success)
+            if result.error is not None:
+                span.fail(result.error)
+        with _harmless():
+            self._telemetry.duration.record(time.monotonic() - call.started, labels)
+        return result
+
+    def end(self, verdict: Verdict | None) -> None:
+        if verdict:
+            self._spans[0].set("eventsource.outcome", verdict.outcome.value)
+            if verdict.failures:
+                self._spans[0].fail(HandlerDispatchError(verdict.failures), with_traceback=False)
+        self._end_all_but(0)
+
+    def _start(self, *arguments: Any) -> Span:
+        return self.context.run(Span, self._telemetry.tracer, *arguments)
+
+    def _end_all_but(self, count: int) -> None:
+        while len(self._spans) > count:
+            self.context.run(self._spans.pop().__exit__, None, None, None)
 
 
 _telemetry = functools.lru_cache(maxsize=1)(Telemetry)
@@ -183,12 +214,12 @@ def _messaging(system: str, name: str, operation: str) -> Attributes:
     }
 
 
-def _event(work: Work) -> Attributes:
+def _event(decoded: Decoded) -> Attributes:
     attributes: Attributes = {
-        "eventsource.event.type": clip(work.event_type, 200),
-        "eventsource.event.id": clip(work.event_id, 200),
+        "eventsource.event.type": clip(decoded.event_type, 200),
+        "eventsource.event.id": clip(decoded.event_id, 200),
     }
     for field in ("id", "type"):
-        if value := getattr(work.event, f"aggregate_{field}", None):
+        if value := getattr(decoded.event, f"aggregate_{field}", None):
             attributes[f"eventsource.aggregate.{field}"] = clip(str(value), 200)
     return attributes

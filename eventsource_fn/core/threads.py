@@ -1,6 +1,7 @@
 """Run blocking functions on threads that never queue and never hold up the process's exit.
 
-The standard pool does both: it has a fixed size, and it is joined at exit.
+The standard pool does both: it has a fixed size, and it is joined at exit. Here the number of
+threads is bounded by the callers: the engine's slots, and the watchdog's limit on stragglers.
 """
 
 from __future__ import annotations
@@ -9,83 +10,112 @@ import asyncio
 import contextvars
 import os
 import threading
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar, cast
+
+from .frames import forget_frames
 
 T = TypeVar("T")
 
-Result = tuple[Any, BaseException | None]
+IDLE_SECONDS = 10.0
 
 
-class Call:
-    """A function call on a thread. Unlike its `future`, it cannot be cancelled."""
+class ThreadCall:
+    """A function call on a thread. Cancelling the wait for its result does not stop it."""
 
-    __slots__ = ("_args", "_context", "_result", "function", "future", "on_return", "returned")
+    __slots__ = ("_outcome", "_returned", "has_returned", "on_return")
 
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        self.function = function
-        self._args = args
-        self._context = contextvars.copy_context()
-        self._result: Result = (None, None)
-        self.future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-        self.on_return: list[Callable[[], object]] = []
-        self.returned = False
-        _pool.start(self)
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self.has_returned = False
+        self.on_return: Callable[[], object] | None = None
+        self._outcome: tuple[Any, BaseException | None] = (None, None)
+        self._returned: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        _pool.start((self, contextvars.copy_context(), function, arguments))
 
-    def _run(self) -> None:
-        try:
-            self._result = self._context.run(self.function, *self._args), None
-        except BaseException as error:
-            self._result = None, error
+    async def result(self) -> Any:
+        await self._returned
+        (result, error), self._outcome = self._outcome, (None, None)
+        if error is not None:
+            raise error
+        return result
 
     def _finish(self) -> None:
-        self.returned = True
-        if not self.future.done():
-            self.future.set_result(self._result)
-        for callback in self.on_return:
-            callback()
+        self.has_returned = True
+        if self._returned.cancelled():
+            self._outcome = None, None
+        else:
+            self._returned.set_result(None)
+        if self.on_return:
+            self.on_return()
 
 
-async def in_thread(function: Callable[..., T], *args: Any) -> T:
-    result, error = await Call(function, args).future
-    if error is not None:
-        raise error
-    return cast(T, result)
+async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
+    return cast(T, await ThreadCall(function, arguments).result())
+
+
+_Order = tuple[ThreadCall, contextvars.Context, Callable[..., Any], tuple[Any, ...]]
 
 
 class _Pool:
     def __init__(self) -> None:
-        self._calls: SimpleQueue[Call] = SimpleQueue()
-        self._idle: deque[None] = deque()  # one token per idle thread; pop and append are atomic
         self._lock = threading.Lock()
-        self._returned: dict[asyncio.AbstractEventLoop, list[Call]] = {}
+        # The inboxes of idle threads. The latest is used first, so that spare ones time out.
+        self._idle: dict[SimpleQueue[_Order], None] = {}
+        self._returned: dict[asyncio.AbstractEventLoop, list[ThreadCall]] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
 
-    def start(self, call: Call) -> None:
+    def start(self, order: _Order) -> None:
         try:
-            self._idle.pop()
-        except IndexError:
-            threading.Thread(target=self._serve, name="eventsource-fn", daemon=True).start()
-        self._calls.put(call)
+            inbox, _ = self._idle.popitem()
+        except KeyError:
+            inbox = SimpleQueue()
+            _start_thread(self._serve, inbox)
+        inbox.put(order)
 
-    def _serve(self) -> None:
+    def loop(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                _start_thread(self._loop.run_forever)
+            return self._loop
+
+    def _serve(self, inbox: SimpleQueue[_Order]) -> None:
         while True:
-            self._run(self._calls.get())
+            try:
+                self._run(inbox, *inbox.get(timeout=IDLE_SECONDS))
+            except Empty:
+                with suppress(KeyError):  # It has just been taken, so a call is on its way.
+                    del self._idle[inbox]
+                    return
 
-    def _run(self, call: Call) -> None:
-        call._run()
-        self._idle.append(None)
-        loop = call.future.get_loop()
+    def _run(
+        self,
+        inbox: SimpleQueue[_Order],
+        call: ThreadCall,
+        context: contextvars.Context,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+    ) -> None:
+        try:
+            call._outcome = context.run(function, *arguments), None
+        except BaseException as error:
+            if isinstance(error, MemoryError):
+                forget_frames(error)  # At once: other threads need the memory that they hold.
+            call._outcome = None, error
+        self._idle[inbox] = None
+        loop = call._returned.get_loop()
         with self._lock:
             returned = self._returned.setdefault(loop, [])
             returned.append(call)
             is_first = len(returned) == 1
         # Waking the loop is a system call, so calls that return together share one.
         if is_first:
-            with suppress(RuntimeError):  # The loop has closed; nobody is waiting.
+            try:
                 loop.call_soon_threadsafe(self._deliver, loop)
+            except RuntimeError:  # The loop has closed; nobody is waiting.
+                self._returned.pop(loop, None)
 
     def _deliver(self, loop: asyncio.AbstractEventLoop) -> None:
         with self._lock:
@@ -94,13 +124,23 @@ class _Pool:
             call._finish()
 
 
+def background_loop() -> asyncio.AbstractEventLoop:
+    """The process's event loop for blocking callers. It runs on a thread of its own."""
+    return _pool.loop()
+
+
+def is_in_event_loop() -> bool:
+    try:
+        return asyncio.get_running_loop().is_running()
+    except RuntimeError:
+        return False
+
+
+def _start_thread(target: Callable[..., object], *arguments: object) -> None:
+    threading.Thread(target=target, args=arguments, name="eventsource-fn", daemon=True).start()
+
+
 _pool = _Pool()
 
-
-def _forget_threads() -> None:
-    global _pool
-    _pool = _Pool()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
+if hasattr(os, "register_at_fork"):  # No thread survives a fork.
+    os.register_at_fork(after_in_child=lambda: _Pool.__init__(_pool))

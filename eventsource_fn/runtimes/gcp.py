@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import atexit
-import os
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ..core.app import App
+from ..application import App
 from ..core.errors import ConfigurationError
+from ..core.threads import background_loop
 from . import webhook
 from .host import Host
 
@@ -33,30 +32,12 @@ def http_function(
             if len(body) > max_body_bytes:
                 return "", webhook.too_large(max_body_bytes)
         answer = webhook.answer(host, list(request.headers.items()), bytes(body))
-        return "", asyncio.run_coroutine_threadsafe(answer, _loop()).result()
+        return "", asyncio.run_coroutine_threadsafe(answer, background_loop()).result()
 
     return main
 
 
-# By process id: gunicorn forks after the import, and no thread survives a fork.
-_loops: dict[int, asyncio.AbstractEventLoop] = {}
-
-
-def _loop() -> asyncio.AbstractEventLoop:
-    """The one event loop that all request threads share."""
-    pid = os.getpid()
-    if pid not in _loops:
-        loop = asyncio.new_event_loop()
-        if _loops.setdefault(pid, loop) is loop:  # Atomic, and a lock could be forked while held.
-            threading.Thread(
-                target=loop.run_forever, name="eventsource-fn-loop", daemon=True
-            ).start()
-        else:
-            loop.close()
-    return _loops[pid]
-
-
 def _close(host: Host) -> None:
-    if loop := _loops.get(os.getpid()):
+    if host.has_started:
         with suppress(TimeoutError):
-            asyncio.run_coroutine_threadsafe(host.close(), loop).result(timeout=5)
+            asyncio.run_coroutine_threadsafe(host.close(), background_loop()).result(timeout=5)

@@ -12,16 +12,17 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from .. import brokers
-from ..brokers.port import Sender
-from ..core.app import App
+from ..application import App, manifest_of
+from ..brokers.port import DeadLetterWriter
+from ..core.decide import Rules
 from ..core.dedupe import DedupeStore
-from ..core.engine import Engine
 from ..core.errors import ConfigurationError
-from ..core.feed import DeadLetter, Feed, Publish
-from ..core.messages import Cause, Delivery, Outcome, Source, Verdict
+from ..core.intake import Intake, Outlets
 from ..core.text import line
-from ..core.threads import in_thread
+from ..core.threads import ThreadCall
+from ..core.values import Cause, Delivery, Outcome, Publish, Source, Verdict, WriteDeadLetter
 from ..publisher import Publisher
+from ..service import Service
 from ..stores import open_store
 
 log = logging.getLogger("eventsource_fn")
@@ -46,21 +47,33 @@ class Host:
         # What plays a platform locally replaces these four.
         self.report: Callable[[Verdict], object] | None = None
         self.publish: Publish | None = self._publisher.publish if self._publisher else None
-        self.dead_letter: DeadLetter | None = None
+        self.dead_letter: WriteDeadLetter | None = None
         self.store: DedupeStore | None = None
         if url := os.environ.get(DEAD_LETTERS):
             self._dlq_settings = brokers.settings_for(url, group=app.name)
             brokers.check_sender(self._dlq_settings, for_dead_letters=True)
             self.dead_letter = self._write_dead_letter
-        self._dlq: Sender | None = None
-        self._engine: Engine | None = None
+        self._dlq: DeadLetterWriter | None = None
+        self._service: Service | None = None
+        self._hung_flush: ThreadCall | None = None
 
-    async def start(self) -> Engine:
-        if self._engine is None:
-            self.store = self.store or open_store(self.app)
-            engine = await self.app.start(store=self.store)
-            self._engine = self._engine or engine  # Another invocation may have been first.
-        return self._engine
+    @property
+    def has_started(self) -> bool:
+        return self._service is not None
+
+    async def start(self) -> Service:
+        manifest = manifest_of(self.app)
+        if self._service is None or self._service.tasks.loop is not asyncio.get_running_loop():
+            self._service = Service(manifest.concurrency)
+            if self._publisher:
+                self._service.own(self._publisher.close)
+        service = self._service
+        if self.store is None and manifest is not service.manifest:
+            self.store = open_store(manifest)
+            if self.store:
+                service.own(self.store.close)
+        await service.start(manifest, self.store)
+        return service
 
     async def invoke(
         self, source: Source, deliveries: Sequence[Delivery], seconds_left: float | None = None
@@ -68,35 +81,38 @@ class Host:
         """Each delivery's verdict, shortly before the platform's deadline at the latest."""
         seconds_left = self.timeout if seconds_left is None else seconds_left
         ends = time.monotonic() + seconds_left
-        engine = self._engine or await self.start()
-        feed = Feed(
-            source,
-            self.app.policy,
-            report=self.report,
-            publish=self.publish,
-            dead_letter=self.dead_letter,
-            deadline=ends - min(max(seconds_left / 10, 0.1), 1.0),
+        service = await self.start()
+        rules = Rules.of_function(
+            source, manifest_of(self.app).policy, has_dlq=bool(self.dead_letter)
         )
-        verdicts = await engine.run(feed, deliveries)
+        outlets = Outlets(report=self.report, publish=self.publish, dead_letter=self.dead_letter)
+        # Handlers that are cut off get most of the margin to clean up; the answer needs the rest.
+        margin = min(max(seconds_left / 10, 0.1), 1.0)
+        intake = Intake(rules, outlets, ends - margin)
+        verdicts = await service.run(intake, deliveries, cleanup=margin * 0.75)
         if source.shared:
             _log_skipped(verdicts)
-        if feed.telemetry:
-            # The platform may freeze the process as soon as it has its answer.
+        # The platform may freeze the process as soon as it has its answer.
+        if intake.telemetry and (self._hung_flush is None or self._hung_flush.has_returned):
             budget = min(max(ends - time.monotonic(), 0) / 2, _LONGEST_FLUSH)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(in_thread(feed.telemetry.flush, budget), budget)
+            flush = ThreadCall(intake.telemetry.flush, (budget,))
+            try:
+                await asyncio.wait_for(flush.result(), budget)
+            except TimeoutError:
+                self._hung_flush = flush  # While it hangs, more would only pile up threads.
         return verdicts
 
     async def close(self) -> None:
-        clients = self._publisher, self._dlq, self.store
-        self._engine = self._dlq = self.store = None
+        service, self._service, self._dlq, self.store = self._service, None, None, None
+        if service:
+            await service.close()
         await self.app.close()
-        for client in clients:
-            if client:
-                await client.close()
 
     async def _write_dead_letter(self, delivery: Delivery, cause: Cause) -> None:
-        self._dlq = self._dlq or brokers.make_sender(self._dlq_settings)
+        if self._dlq is None:
+            self._dlq = brokers.make_dead_letter_writer(self._dlq_settings)
+            if self._service:
+                self._service.own(self._dlq.close)
         await self._dlq.dead_letter(delivery, cause)
 
 

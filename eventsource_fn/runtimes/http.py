@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
-from ..core.app import App
+from ..application import App
 from ..core.text import describe
 from . import webhook
 from .host import Host

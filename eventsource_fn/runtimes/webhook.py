@@ -6,17 +6,15 @@ import logging
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import datetime
 from urllib.parse import unquote
 
 import msgspec
 
 from ..brokers.letters import whole_number
-from ..core.events import Tick
+from ..core.encoding import TRACE_HEADERS
 from ..core.ids import default_id
-from ..core.messages import DONE, TRACE_HEADERS, Delivery, Source
 from ..core.text import describe
-from ..core.ticks import TickRequest, job_of_schedule
+from ..core.values import DONE, Delivery, Source
 from .host import Host
 
 log = logging.getLogger("eventsource_fn")
@@ -53,7 +51,7 @@ async def answer(host: Host, raw_headers: Iterable[tuple[str, str]], body: bytes
     try:
         headers = _kept(raw_headers)
         source = Source(system=_system(headers, body), name=host.app.name)
-        verdicts = await host.invoke(source, _deliveries(host, headers, body))
+        verdicts = await host.invoke(source, _deliveries(headers, body))
     except Exception as error:
         log.error("the request failed: %s", describe(error), exc_info=error)
         return FAILED
@@ -84,9 +82,11 @@ def _system(headers: dict[str, str], body: bytes) -> str:
     return "gcp_pubsub" if is_pubsub else "http"
 
 
-def _deliveries(host: Host, headers: dict[str, str], body: bytes) -> list[Delivery]:
+def _deliveries(headers: dict[str, str], body: bytes) -> list[Delivery]:
     if headers.get("x-cloudscheduler", "").lower() == "true":
-        return [_scheduled(host, headers, body)]
+        name = headers.get("x-cloudscheduler-jobname", "")
+        time = headers.get("x-cloudscheduler-scheduletime")
+        return [Delivery(body, f"{name}@{time}" if time else default_id(), headers)]
     if headers.get("content-type", "").lower().startswith("application/cloudevents-batch"):
         with suppress(ValueError, RecursionError):  # Else it fails as one undecodable message.
             events = msgspec.json.decode(body, type=list[msgspec.Raw])
@@ -106,20 +106,3 @@ def _delivery(headers: dict[str, str], body: bytes) -> Delivery:
         message_id, attempt = push.message.message_id or message_id, push.delivery_attempt
     # Plain HTTP has no id, and a guess from the body would make twins look like duplicates.
     return Delivery(body, message_id or default_id(), headers, max(attempt, 1))
-
-
-def _scheduled(host: Host, headers: dict[str, str], body: bytes) -> Delivery:
-    """A tick of the job that the body or the Scheduler job's name names, or the body's event."""
-    name = headers.get("x-cloudscheduler-jobname", "")
-    time = headers.get("x-cloudscheduler-scheduletime", "")
-    instant = datetime.fromisoformat(time).replace(second=0, microsecond=0) if time else None
-    delivery = Delivery(body, f"{name}@{time}" if time else default_id(), headers)
-    if body.strip() in (b"", b"{}"):
-        job = job_of_schedule(host.app.routes.jobs, name, instant or datetime.now().astimezone())
-    else:
-        tick = host.app.decoder.decode(delivery)[0].event
-        if not isinstance(tick, Tick):
-            return delivery
-        job = tick.job
-    delivery.body = msgspec.json.encode(TickRequest(job, instant))
-    return delivery

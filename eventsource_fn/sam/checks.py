@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from ..core.app import App
 from ..core.errors import ConfigurationError
+from ..core.manifest import Manifest
 from ..runtimes.aws import PARTIAL_BATCH
 from ..runtimes.host import DEAD_LETTERS
 from .findings import Finding, UnresolvedError, known, number
@@ -16,10 +16,12 @@ from .template import Template, dig
 from .triggers import Trigger, triggers_of
 from .variables import URL_SCHEMES, check_variable
 
-Rule = Callable[[App, Trigger], Iterator[Finding]]
+Rule = Callable[[Manifest, Trigger], Iterator[Finding]]
 
 
-def check_template(app: App, template: Template, chosen: str | None) -> tuple[list[Finding], int]:
+def check_template(
+    app: Manifest, template: Template, chosen: str | None
+) -> tuple[list[Finding], int]:
     """The findings, and how many triggers were looked at."""
     findings: list[Finding] = []
     triggers: list[Trigger] = []
@@ -47,7 +49,7 @@ def check_template(app: App, template: Template, chosen: str | None) -> tuple[li
     return sorted(dict.fromkeys(findings), key=lambda it: order.index(it.level)), len(triggers)
 
 
-def _partial_responses(app: App, trigger: Trigger) -> Iterator[Finding]:
+def _partial_responses(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     try:
         declared = declared_partial(trigger)
     except ConfigurationError as error:
@@ -65,7 +67,7 @@ def _partial_responses(app: App, trigger: Trigger) -> Iterator[Finding]:
         )
 
 
-def _redrive(app: App, trigger: Trigger) -> Iterator[Finding]:
+def _redrive(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     queue, attempts = queue_of(trigger), app.policy.max_retries + 1
     if queue.redrive_target is None:
         yield Finding(
@@ -97,7 +99,7 @@ def _redrive(app: App, trigger: Trigger) -> Iterator[Finding]:
         )
 
 
-def _visibility(app: App, trigger: Trigger) -> Iterator[Finding]:
+def _visibility(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     queue = queue_of(trigger)
     timeout = trigger.function.timeout
     window = "MaximumBatchingWindowInSeconds"
@@ -112,7 +114,7 @@ def _visibility(app: App, trigger: Trigger) -> Iterator[Finding]:
         )
 
 
-def _on_failure(app: App, trigger: Trigger) -> Iterator[Finding]:
+def _on_failure(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     is_direct = not trigger.via_queue and not _is_own_queue(trigger)
     if is_direct and not known(trigger.function.on_failure, "its destination"):
         yield Finding(
@@ -124,7 +126,7 @@ def _on_failure(app: App, trigger: Trigger) -> Iterator[Finding]:
         )
 
 
-def _undeliverable(app: App, trigger: Trigger) -> Iterator[Finding]:
+def _undeliverable(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     setting = "RedrivePolicy" if trigger.kind == "sns" else "DeadLetterConfig"
     if _is_own_queue(trigger):
         yield Finding(
@@ -146,7 +148,7 @@ def _is_own_queue(trigger: Trigger) -> bool:
     return not trigger.via_queue and bool(dig(trigger.properties, "SqsSubscription"))
 
 
-def _starting_position(app: App, trigger: Trigger) -> Iterator[Finding]:
+def _starting_position(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     if known(dig(trigger.properties, "StartingPosition"), "StartingPosition") == "LATEST":
         yield Finding(
             "loss",
@@ -156,7 +158,7 @@ def _starting_position(app: App, trigger: Trigger) -> Iterator[Finding]:
         )
 
 
-def _expiry(app: App, trigger: Trigger) -> Iterator[Finding]:
+def _expiry(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     failure = known(dig(trigger.properties, "DestinationConfig", "OnFailure"), "its destination")
     destination = dig(failure, "Destination")
     fix = "set DestinationConfig.OnFailure to an S3 bucket, and a finite MaximumRetryAttempts"
@@ -178,13 +180,13 @@ def _expiry(app: App, trigger: Trigger) -> Iterator[Finding]:
         yield Finding("loss", trigger.name, problem, fix)
 
 
-def _windows(app: App, trigger: Trigger) -> Iterator[Finding]:
+def _windows(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     if number(dig(trigger.properties, "TumblingWindowInSeconds"), "its tumbling window", 0):
         problem = "tumbling windows are not supported, so every batch fails"
         yield Finding("loss", trigger.name, problem, "remove TumblingWindowInSeconds")
 
 
-def _broker_dead_letters(app: App, trigger: Trigger) -> Iterator[Finding]:
+def _broker_dead_letters(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     if not known(trigger.function.variable(DEAD_LETTERS), DEAD_LETTERS):
         yield Finding(
             "unchecked",
@@ -194,13 +196,13 @@ def _broker_dead_letters(app: App, trigger: Trigger) -> Iterator[Finding]:
         )
 
 
-def _filters(app: App, trigger: Trigger) -> Iterator[Finding]:
+def _filters(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     if dig(trigger.properties, "FilterCriteria"):
         problem = "its FilterCriteria discard every record that does not match, malformed ones too"
         yield Finding("note", trigger.name, problem, "use app.ignore() for the types to leave out")
 
 
-def _not_known(app: App, trigger: Trigger) -> Iterator[Finding]:
+def _not_known(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     problem = "this kind of trigger is not supported, or the template does not tell what it is"
     yield Finding("unchecked", trigger.name, problem, "look at it by hand")
 

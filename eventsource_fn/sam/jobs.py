@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
-from ..core.app import App
 from ..core.events import Tick, wire_name
+from ..core.manifest import Manifest
 from ..core.schedules import Schedule
 from ..core.ticks import choose_job
 from .cron import from_aws, to_aws
@@ -19,7 +19,7 @@ from .triggers import Trigger
 _UTC_NAMES = ("UTC", "Etc/UTC")
 
 
-def check_jobs(app: App, function: str, triggers: list[Trigger]) -> Iterator[Finding]:
+def check_jobs(app: Manifest, function: str, triggers: list[Trigger]) -> Iterator[Finding]:
     unscheduled = dict(app.schedules)
     is_certain = not any(each.function.template.macros for each in triggers)
     for trigger in (each for each in triggers if each.kind == "schedule"):
@@ -46,7 +46,7 @@ def check_jobs(app: App, function: str, triggers: list[Trigger]) -> Iterator[Fin
         )
 
 
-def _job_of(app: App, trigger: Trigger) -> str | None:
+def _job_of(app: Manifest, trigger: Trigger) -> str | None:
     """By the rules of the running function. Empty if none matches; None if it sends an event."""
     if text := known(dig(trigger.properties, "Input"), "its Input"):
         with suppress(ValueError, AttributeError):
@@ -56,7 +56,7 @@ def _job_of(app: App, trigger: Trigger) -> str | None:
             if body.get("event_type") or body.get("eventType"):
                 return None
         return ""
-    if "Scheduled Event" in app.routes.by_name():
+    if "Scheduled Event" in app.routes:
         return None
     name = known(dig(trigger.properties, "Name"), "its Name") or trigger.name
     fields = from_aws(_expression(trigger))

@@ -12,18 +12,18 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from ..application import App
 from ..brokers.aws import wire
-from ..core.app import App
 from ..core.dedupe import MemoryStore
+from ..core.encoding import Message
 from ..core.errors import NO_HANDLER, ConfigurationError, HandlerDispatchError, UnfinishedError
-from ..core.feed import publish_nowhere
-from ..core.messages import DONE, Cause, Delivery, Message, Outcome, Verdict
+from ..core.values import DONE, Cause, Delivery, Outcome, Verdict, publish_nowhere
 from ..runtimes.aws import handler_for
 from ..runtimes.host import Host
 from ..stores import VARIABLE as DEDUPE_STORE
-from ..testing.payloads import lambda_context, sqs_record
 from .findings import UnresolvedError, known, number
 from .functions import functions_of
+from .payloads import LambdaContext, sqs_record
 from .queues import declared_partial, queue_of, reports_failures
 from .template import Template, Unknown, dig, text_of
 from .triggers import Trigger, triggers_of
@@ -166,7 +166,7 @@ class Player:
             records.append(sqs_record(body, each.id, queue, each.receives, each.group, headers))
         self._verdicts.clear()
         try:
-            answer = self._handler({"Records": records}, lambda_context(setup.timeout))
+            answer = self._handler({"Records": records}, LambdaContext(setup.timeout))
         except HandlerDispatchError:
             kept = {each.id for each in batch}
         else:

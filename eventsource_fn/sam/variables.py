@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..brokers import DEAD_LETTER_SCHEMES, PUBLISH_SCHEMES
-from ..core.app import App
+from ..core.manifest import Manifest
 from ..runtimes.host import DEAD_LETTERS, EMIT_TO
 from ..stores import SCHEMES as STORE_SCHEMES
 from ..stores import VARIABLE as DEDUPE_STORE
@@ -20,7 +20,7 @@ URL_SCHEMES = {
 }
 
 
-def check_variable(app: App, function: Function, name: str) -> Iterator[Finding]:
+def check_variable(app: Manifest, function: Function, name: str) -> Iterator[Finding]:
     if name == DEDUPE_STORE and not app.dedupe_handlers:
         return
     value = known(function.variable(name), name)

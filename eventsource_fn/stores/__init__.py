@@ -6,9 +6,9 @@ import os
 
 from ..brokers import import_with_extra
 from ..brokers.address import Address
-from ..core.app import App
-from ..core.dedupe import DedupeStore, MemoryStore
+from ..core.dedupe import DedupeStore
 from ..core.errors import ConfigurationError
+from ..core.manifest import Manifest
 
 VARIABLE = "EVENTSOURCE_FN_DEDUPE_STORE"
 
@@ -19,11 +19,8 @@ SCHEMES = {
 }
 
 
-def open_store(app: App, url: str | None = None, *, emulated: bool = False) -> DedupeStore | None:
+def open_store(app: Manifest, url: str | None = None) -> DedupeStore | None:
     """None if the app needs no store. Raises if it needs one and has none."""
-    # Even with the variable set: a trial run must not mark real events as done.
-    if emulated:
-        return MemoryStore()
     if not app.dedupe_handlers:
         return None
     url = url or os.environ.get(VARIABLE)

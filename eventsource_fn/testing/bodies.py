@@ -7,9 +7,8 @@ from typing import Any
 
 import msgspec
 
-from ..core.encoding import encode, wrap
+from ..core.encoding import Message, encode, wrap
 from ..core.events import Event
-from ..core.messages import Message
 
 Body = Event | Mapping[str, Any] | str | bytes
 

@@ -9,17 +9,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..application import App, manifest_of
 from ..brokers import EMULATIONS
-from ..brokers.emulation import Emulation
 from ..brokers.letters import DeadLetter
-from ..core.app import FROM_LIFESPAN, App
 from ..core.context import Context
+from ..core.emitting import Outbox
+from ..core.encoding import NO_HEADERS
 from ..core.errors import ConfigurationError, Failure
 from ..core.events import Event
-from ..core.messages import NO_HEADERS, Verdict
-from ..runner import Observer, Options, Runner
+from ..core.threads import is_in_event_loop
+from ..core.values import Verdict
+from ..emulated import EmulatedRunner
+from ..runner import Observer, Options
 from ..scheduler import WallClock
+from ..service import stand_ins
 from .bodies import Body, message_of
+
+FROM_LIFESPAN: Any = object()
 
 
 @dataclass
@@ -47,7 +53,7 @@ def deliver(app: App, *bodies: Body, state: Any = FROM_LIFESPAN, broker: str = "
 
     `state` stands in for the app's lifespan. Emitted events are collected, not delivered.
     """
-    if asyncio._get_running_loop():
+    if is_in_event_loop():
         raise RuntimeError("in an async test, use `await deliver_async(...)`")
     return asyncio.run(deliver_async(app, *bodies, state=state, broker=broker))
 
@@ -60,10 +66,14 @@ async def deliver_async(
         raise ConfigurationError(f"broker must be one of {', '.join(EMULATIONS)}")
     result = Result()
     options = Options(broker=broker, drain=True, sources=("test",))
-    runner = Runner(app, options, result, wall_clock=_NeverDue(), state=state)
-    await runner.run([message_of(body) for body in bodies])
-    assert isinstance(runner.consumer, Emulation)
-    result.dead_letters = runner.consumer.dead_letters
+    runner = EmulatedRunner(app, options, result, wall_clock=_NeverDue())
+    states = dict.fromkeys([None, *manifest_of(app).lifespans], state)
+    token = stand_ins.set(None if state is FROM_LIFESPAN else states)
+    try:
+        await runner.run([message_of(body) for body in bodies])
+    finally:
+        stand_ins.reset(token)
+    result.dead_letters = runner.emulation.dead_letters
     return result
 
 
@@ -78,4 +88,6 @@ def make_context(
 ) -> Context:
     """For calling a handler directly. Afterwards, `ctx.emitted` lists what it emitted."""
     deadline = time.monotonic() + remaining
-    return Context(event or Event(), ("test",), attempt, message_id, headers, state, deadline)
+    return Context(
+        Outbox(event or Event(), ("test",)), attempt, message_id, headers, state, deadline
+    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import time
 import uuid
@@ -13,25 +12,8 @@ from decimal import Decimal
 from typing import Any
 from urllib.parse import quote_plus
 
+from ..sam.payloads import ACCOUNT, REGION, LambdaContext, Payload, arn_of, sqs_record
 from .bodies import Body, message_of
-
-Payload = dict[str, Any]
-
-_REGION, _ACCOUNT = "us-east-1", "123456789012"
-
-
-class LambdaContext:
-    function_name = "test"
-    function_version = "$LATEST"
-    memory_limit_in_mb = "128"
-
-    def __init__(self, timeout: float) -> None:
-        self.aws_request_id = str(uuid.uuid4())
-        self.invoked_function_arn = _arn("lambda", "function:test")
-        self._deadline = time.monotonic() + timeout
-
-    def get_remaining_time_in_millis(self) -> int:
-        return max(int((self._deadline - time.monotonic()) * 1000), 0)
 
 
 def lambda_context(timeout: float = 30) -> LambdaContext:
@@ -50,43 +32,11 @@ def sqs_event(*bodies: Body, queue: str = "queue", attempt: int = 1) -> Payload:
     return {"Records": records}
 
 
-def sqs_record(
-    body: str,
-    message_id: str,
-    queue: str,
-    attempt: int,
-    group: str | None,
-    headers: Mapping[str, str] | None = None,
-) -> Payload:
-    now = str(int(time.time() * 1000))
-    lists: Payload = {"stringListValues": [], "binaryListValues": []}
-    return {
-        "messageId": message_id,
-        "receiptHandle": uuid.uuid4().hex,
-        "body": body,
-        "attributes": {
-            "ApproximateReceiveCount": str(attempt),
-            "SentTimestamp": now,
-            "SenderId": _ACCOUNT,
-            "ApproximateFirstReceiveTimestamp": now,
-            **({"MessageGroupId": group, "MessageDeduplicationId": message_id} if group else {}),
-        },
-        "messageAttributes": {
-            name: {"stringValue": value, **lists, "dataType": "String"}
-            for name, value in (headers or {}).items()
-        },
-        "md5OfBody": hashlib.md5(body.encode(), usedforsecurity=False).hexdigest(),
-        "eventSource": "aws:sqs",
-        "eventSourceARN": _arn("sqs", queue),
-        "awsRegion": _REGION,
-    }
-
-
 def sns_event(body: Body, *, topic: str = "topic") -> Payload:
     notification = {
         "Type": "Notification",
         "MessageId": str(uuid.uuid4()),
-        "TopicArn": _arn("sns", topic),
+        "TopicArn": arn_of("sns", topic),
         "Message": message_of(body).body.decode(),
         "Timestamp": _now(),
         "MessageAttributes": {},
@@ -103,9 +53,9 @@ def eventbridge_event(
         "id": str(uuid.uuid4()),
         "detail-type": detail_type or message.headers.get("event_type", "Event"),
         "source": source,
-        "account": _ACCOUNT,
+        "account": ACCOUNT,
         "time": _now(),
-        "region": _REGION,
+        "region": REGION,
         "resources": [],
         "detail": json.loads(message.body),
     }
@@ -117,7 +67,7 @@ def kinesis_event(*bodies: Body, stream: str = "stream") -> Payload:
         {
             "eventSource": "aws:kinesis",
             "eventID": f"shardId-000000000000:{number}",
-            "eventSourceARN": _arn("kinesis", f"stream/{stream}"),
+            "eventSourceARN": arn_of("kinesis", f"stream/{stream}"),
             "kinesis": {
                 "partitionKey": message.key or str(number),
                 "sequenceNumber": str(number),
@@ -190,7 +140,7 @@ def dynamodb_event(
             "eventSource": "aws:dynamodb",
             "eventID": uuid.uuid4().hex,
             "eventName": action,
-            "eventSourceARN": _arn("dynamodb", f"table/{table}/stream/{_now()}"),
+            "eventSourceARN": arn_of("dynamodb", f"table/{table}/stream/{_now()}"),
             "dynamodb": {
                 "Keys": {key: _typed(item[key])},
                 image: _typed(item)["M"],
@@ -220,10 +170,6 @@ def _typed(value: Any) -> Payload:
             members = [_typed(item).popitem() for item in sorted(value)]
             return {f"{members[0][0]}S": [text for _, text in members]}
     return {"S": str(value)}
-
-
-def _arn(service: str, resource: str) -> str:
-    return f"arn:aws:{service}:{_REGION}:{_ACCOUNT}:{resource}"
 
 
 def _base64(data: bytes) -> str:

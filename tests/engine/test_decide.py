@@ -19,8 +19,8 @@ from eventsource_fn.core.errors import (
     PermanentError,
     ProcessCrashError,
 )
-from eventsource_fn.core.messages import MEMORY, Delivery, HandlerResult, Source
 from eventsource_fn.core.policy import RetryPolicy
+from eventsource_fn.core.values import MEMORY, Delivery, HandlerResult, Source
 
 QUEUE = Source(system="queue")
 BUS = Source(system="bus", group="orders", shared=True)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from samtranslator.translator.transform import transform
 
 from eventsource_fn import App
+from eventsource_fn.application import manifest_of
 from eventsource_fn.core.schedules import Schedule
 from eventsource_fn.sam.checks import check_template
 from eventsource_fn.sam.cron import from_aws, to_aws
@@ -29,7 +30,9 @@ def edited(*, after="", old, new=""):
 
 def findings(tmp_path, text, app=example, parameters=()):
     (tmp_path / "template").write_text(text)
-    return check_template(app, load_template(str(tmp_path / "template"), parameters), None)[0]
+    return check_template(
+        manifest_of(app), load_template(str(tmp_path / "template"), parameters), None
+    )[0]
 
 
 def test_the_translated_template_passes_cfn_lint(tmp_path):

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 import boto3
 
 from eventsource_fn import App, DeadLetters, brokers
+from eventsource_fn.emulated import EmulatedRunner
 from eventsource_fn.runner import Observer, Options, Runner
 from eventsource_fn.testing.bodies import message_of
 
@@ -97,12 +98,12 @@ class EmulatedBus(Bus):
         super().__init__(kind, "sqs" if kind == "fifo" else kind)
         self._sources = ("orders.fifo",) if kind == "fifo" else ()
         options = Options(broker=self.url, prefix=self.prefix, sources=self._sources)
-        self.emulation = Runner(App("orders"), options).consumer
+        self.emulation = EmulatedRunner(App("orders"), options).emulation
         mutate(self.emulation)
 
     def runner(self, app, log, **options):
         options = Options(broker=self.url, prefix=self.prefix, sources=self._sources, **options)
-        return Runner(app, options, log, consumer=self.emulation)
+        return EmulatedRunner(app, options, log, emulation=self.emulation)
 
     async def dead_letters(self, group="orders"):
         return sorted(self.emulation.dead_letters, key=lambda it: it.event_id)

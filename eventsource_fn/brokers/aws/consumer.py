@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ...core.errors import ConfigurationError
-from ...core.messages import Delivery, Verdict
-from ..port import Consumer, Settings
+from ...core.values import Delivery
+from ..port import Consumer, Leases, Redelivers, Settings
 from . import wire
 from .sender import SqsSender
 
@@ -18,7 +18,7 @@ log = logging.getLogger("eventsource_fn")
 _COUNTS = ("", "NotVisible", "Delayed")
 
 
-class SqsConsumer(SqsSender, Consumer):
+class SqsConsumer(SqsSender, Consumer, Redelivers, Leases):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         if len({queue.endswith(".fifo") for queue in self.queues}) > 1:
@@ -91,9 +91,6 @@ class SqsConsumer(SqsSender, Consumer):
             if any(int(attributes[f"ApproximateNumberOfMessages{kind}"]) for kind in _COUNTS):
                 return False
         return True
-
-    def explain(self, verdict: Verdict) -> str:
-        return wire.explain(verdict, self.source, self.dlq)
 
     async def close(self) -> None:
         try:

@@ -11,14 +11,14 @@ from itertools import islice
 from ...core.errors import ConfigurationError
 from ...core.text import line
 from ..letters import DeadLetter
-from ..port import DeadLetterQueue, Settings
+from ..port import DeadLetterBrowser, Settings
 from . import wire
 from .sender import SqsSender
 
 log = logging.getLogger("eventsource_fn")
 
 
-class SqsDeadLetters(SqsSender, DeadLetterQueue):
+class SqsDeadLetters(SqsSender, DeadLetterBrowser):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._dlq = settings.dlq or ""

@@ -8,17 +8,18 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ...core.clock import Clock
-from ...core.messages import Cause, Delivery, Message, Verdict
+from ...core.clock import FastForward
+from ...core.encoding import Message
+from ...core.values import Cause, Delivery
 from ..emulation import Emulation
-from ..port import Settings
+from ..port import DeadLetterWriter, Redelivers, Settings
 from . import wire
 
 
-class SqsEmulation(Emulation):
+class SqsEmulation(Emulation, DeadLetterWriter, Redelivers):
     system = "aws_sqs"
 
-    def __init__(self, settings: Settings, clock: Clock) -> None:
+    def __init__(self, settings: Settings, clock: FastForward) -> None:
         super().__init__(settings, clock)
         self.destination = settings.sources[0] if settings.sources else settings.group
         self.source = wire.source_of(self.destination)
@@ -38,9 +39,6 @@ class SqsEmulation(Emulation):
             delivery, cause, self.settings.group, self.source.ordered
         )
         self.dead_letters.append(wire.letter_of(self.dlq or "", _stored(next(entries))))
-
-    def explain(self, verdict: Verdict) -> str:
-        return wire.explain(verdict, self.source, self.dlq)
 
 
 def _stored(entry: wire.Entry) -> wire.Entry:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
+from ...core.encoding import TRACE_HEADERS, Message
 from ...core.errors import BrokerError
-from ...core.messages import TRACE_HEADERS, Cause, Delivery, Message
 from ..port import Sender, Settings
 from . import wire
 from .client import Client
@@ -14,9 +14,6 @@ from .client import Client
 
 class _Fanout(Sender):
     client: Client
-
-    async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
-        raise NotImplementedError(f"{self.system} keeps no messages")
 
     async def close(self) -> None:
         self.client.close()

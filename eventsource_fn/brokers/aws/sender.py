@@ -8,16 +8,17 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
+from ...core.encoding import Message
 from ...core.errors import BrokerError
-from ...core.messages import Cause, Delivery, Message
-from ..port import Sender, Settings
+from ...core.values import Cause, Delivery
+from ..port import DeadLetterWriter, Sender, Settings
 from . import wire
 from .client import Client, chunks
 
 _TOO_LARGE = ("InvalidParameterValue", "MessageTooLong")
 
 
-class SqsSender(Sender):
+class SqsSender(Sender, DeadLetterWriter):
     system = "aws_sqs"
 
     def __init__(self, settings: Settings) -> None:

@@ -13,9 +13,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from ...core.encoding import TRACE_HEADERS, Message
 from ...core.ids import derived_id
-from ...core.messages import TRACE_HEADERS, Cause, Delivery, Message, Outcome, Source, Verdict
 from ...core.text import printable
+from ...core.values import Cause, Delivery, Source
 from ..letters import DeadLetter, as_text, cause_fields, read_letter, whole_number
 
 Entry = dict[str, Any]
@@ -147,15 +148,6 @@ def replay_entry(letter: DeadLetter, is_fifo: bool) -> Entry:
         "MessageAttributes": dict(list(attributes.items())[:_MOST_ATTRIBUTES]),
         **_fifo_fields(received.group_id, is_fifo),
     }
-
-
-def explain(verdict: Verdict, source: Source, dlq: str | None) -> str:
-    if verdict.outcome is Outcome.RETRY:
-        then = "its group waits" if source.ordered else "visible again in"
-        return f"not deleted; {then} {verdict.delay:g} s"
-    if verdict.cause:
-        return f"to {dlq} with dlq_error_type={verdict.cause.error_type}, then deleted"
-    return "deleted"
 
 
 def _written_by_aws(

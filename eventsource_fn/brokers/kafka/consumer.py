@@ -12,7 +12,7 @@ from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import CommitFailedError, IllegalStateError, KafkaError
 
 from ...core.errors import ConfigurationError
-from ...core.messages import Delivery, Verdict
+from ...core.values import Delivery
 from ..port import CONNECT_TIMEOUT, Consumer, Settings
 from . import wire
 from .offsets import CAPACITY, Offsets
@@ -105,9 +105,6 @@ class KafkaConsumer(KafkaSender, Consumer):
                     if starts[tp] < end and (await consumer.committed(tp) or 0) < end:
                         return False
         return True
-
-    def explain(self, verdict: Verdict) -> str:
-        return wire.explain(verdict, self.names)
 
     async def close(self) -> None:
         if self._consumer:

@@ -11,19 +11,14 @@ from typing import Any
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from ..letters import DeadLetter
-from ..port import SEND_TIMEOUT, DeadLetterQueue
+from ..port import SEND_TIMEOUT, DeadLetterBrowser
 from . import wire
 from .sender import KafkaSender, stop
 
 _PAGE = 200
 
 
-class KafkaDeadLetters(KafkaSender, DeadLetterQueue):
-    caveat = (
-        "Kafka cannot address one group: other eventsource-fn groups skip a replayed event, "
-        "but any other consumer of the topic will see it again."
-    )
-
+class KafkaDeadLetters(KafkaSender, DeadLetterBrowser):
     async def connect(self) -> None:
         await self.partitions_of(self.names.dlq)
 

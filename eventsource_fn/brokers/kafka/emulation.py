@@ -6,10 +6,11 @@ import zlib
 from collections import deque
 from collections.abc import Sequence
 
-from ...core.clock import Clock
-from ...core.messages import Cause, Delivery, Message, Verdict
+from ...core.clock import FastForward
+from ...core.encoding import Message
+from ...core.values import Cause, Delivery
 from ..emulation import Emulation
-from ..port import Settings
+from ..port import DeadLetterWriter, Settings
 from . import wire
 from .offsets import CAPACITY, Offsets
 
@@ -28,10 +29,10 @@ class Partition:
             self.log.popleft()
 
 
-class KafkaEmulation(Emulation):
+class KafkaEmulation(Emulation, DeadLetterWriter):
     system = "kafka"
 
-    def __init__(self, settings: Settings, clock: Clock) -> None:
+    def __init__(self, settings: Settings, clock: FastForward) -> None:
         super().__init__(settings, clock)
         self._names = wire.Names(settings)
         self.source, self.dlq = self._names.source, self._names.dlq
@@ -53,7 +54,7 @@ class KafkaEmulation(Emulation):
             partition.log.append(record)
             partition.unread.append(record)
 
-    async def fetch(self, limit: int) -> list[Delivery]:
+    def take(self, limit: int) -> list[Delivery]:
         deliveries: list[Delivery] = []
         for partition in self.partitions:
             while partition.unread and len(deliveries) < limit and not partition.offsets.is_full:
@@ -75,9 +76,6 @@ class KafkaEmulation(Emulation):
 
     async def is_drained(self) -> bool:
         return not any(partition.log for partition in self.partitions)
-
-    def explain(self, verdict: Verdict) -> str:
-        return wire.explain(verdict, self._names)
 
     async def close(self) -> None:
         for partition in self.partitions:

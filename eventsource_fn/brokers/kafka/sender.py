@@ -11,11 +11,12 @@ from aiokafka import AIOKafkaProducer
 from aiokafka.conn import collect_hosts, create_conn
 from aiokafka.errors import KafkaConnectionError, MessageSizeTooLargeError
 
+from ...core.encoding import Message
 from ...core.errors import BrokerError, ConfigurationError
 from ...core.limits import MAX_BYTES
-from ...core.messages import Cause, Delivery, Message
+from ...core.values import Cause, Delivery
 from ..address import TLS_OPTIONS, Address
-from ..port import CONNECT_TIMEOUT, SEND_TIMEOUT, Sender, Settings
+from ..port import CONNECT_TIMEOUT, SEND_TIMEOUT, DeadLetterWriter, Sender, Settings
 from . import wire
 
 TIMING_OPTIONS = ("session_timeout_ms", "max_poll_interval_ms")
@@ -23,7 +24,7 @@ TIMING_OPTIONS = ("session_timeout_ms", "max_poll_interval_ms")
 _MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
 
 
-class KafkaSender(Sender):
+class KafkaSender(Sender, DeadLetterWriter):
     system = "kafka"
 
     def __init__(self, settings: Settings) -> None:

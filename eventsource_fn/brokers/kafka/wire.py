@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from ...core.messages import REPLAY_GROUP, Cause, Delivery, Message, Outcome, Source, Verdict
+from ...core.encoding import Message
+from ...core.values import REPLAY_GROUP, Cause, Delivery, Source
 from ..letters import DeadLetter, as_text, cause_fields, read_letter, whole_number
 from ..port import Settings
 
@@ -110,16 +111,6 @@ def settled_offsets(record: Record, group: str) -> list[int]:
     if (SETTLED, group.encode()) not in record.headers:
         return []
     return msgspec.json.decode(record.value or b"", type=dict[str, list[int]])["settled_offsets"]
-
-
-def explain(verdict: Verdict, names: Names) -> str:
-    record = verdict.delivery.receipt
-    place = f"partition {record.partition} offset {record.offset}"
-    if verdict.outcome is Outcome.RETRY:
-        return f"{place} not committed; its key waits {verdict.delay:g} s"
-    if verdict.cause:
-        return f"to {names.dlq} with dlq_error_type={verdict.cause.error_type}; {place} done"
-    return f"{place} done"
 
 
 def _encoded(headers: dict[str, str]) -> list[tuple[str, bytes]]:

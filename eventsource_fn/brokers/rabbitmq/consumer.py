@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 from ...core.errors import BrokerError
-from ...core.messages import Delivery, Verdict
-from ..port import Consumer, Settings
+from ...core.values import Delivery
+from ..port import Consumer, Redelivers, Settings
 from . import wire
 from .link import Link, parcel_from
 from .sender import RabbitSender
@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.2
 _EMPTY_LOOKS = 3
 
 
-class RabbitConsumer(RabbitSender, Consumer):
+class RabbitConsumer(RabbitSender, Consumer, Redelivers):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.source, self.dlq = self.names.source, self.names.dlq
@@ -96,9 +96,6 @@ class RabbitConsumer(RabbitSender, Consumer):
                 return False
         self._empty_looks += 1
         return self._empty_looks >= _EMPTY_LOOKS
-
-    def explain(self, verdict: Verdict) -> str:
-        return wire.explain(verdict, self.names)
 
     async def close(self) -> None:
         await self._inbound.close()

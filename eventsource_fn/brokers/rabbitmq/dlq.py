@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from ..letters import DeadLetter
-from ..port import DeadLetterQueue
+from ..port import DeadLetterBrowser
 from . import wire
 from .link import Link, parcel_from
 from .sender import RabbitSender
@@ -18,7 +18,7 @@ _PAGE = 200
 _SILENCE = 2.0
 
 
-class RabbitDeadLetters(RabbitSender, DeadLetterQueue):
+class RabbitDeadLetters(RabbitSender, DeadLetterBrowser):
     async def scan(self) -> AsyncGenerator[list[DeadLetter]]:
         """Takes each message without acknowledging it; closing the channel puts them all back."""
         left = await self.count(self.names.dlq)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...core.clock import Clock
-from ...core.messages import Cause, Delivery, Message, Verdict
+from ...core.clock import FastForward
+from ...core.encoding import Message
+from ...core.values import Cause, Delivery
 from ..emulation import Emulation
-from ..port import Settings
+from ..port import DeadLetterWriter, Redelivers, Settings
 from . import wire
 
 
-class RabbitEmulation(Emulation):
+class RabbitEmulation(Emulation, DeadLetterWriter, Redelivers):
     system = "rabbitmq"
 
-    def __init__(self, settings: Settings, clock: Clock) -> None:
+    def __init__(self, settings: Settings, clock: FastForward) -> None:
         super().__init__(settings, clock)
         self._names = wire.Names(settings)
         self._queue = self._names.sources[0]
@@ -30,6 +31,3 @@ class RabbitEmulation(Emulation):
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
         copy = next(wire.dead_letter_copies(delivery, cause, self._names.group))
         self.dead_letters.append(wire.letter_of(copy))
-
-    def explain(self, verdict: Verdict) -> str:
-        return wire.explain(verdict, self._names)

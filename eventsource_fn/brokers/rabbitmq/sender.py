@@ -9,15 +9,16 @@ from weakref import WeakValueDictionary
 
 from aio_pika.exceptions import ChannelNotFoundEntity, PublishError
 
+from ...core.encoding import Message
 from ...core.errors import BrokerError
-from ...core.messages import Cause, Delivery, Message
-from ..port import Sender, Settings
+from ...core.values import Cause, Delivery
+from ..port import DeadLetterWriter, Sender, Settings
 from . import wire
 from .link import Link
 from .properties import fits, properties_for
 
 
-class RabbitSender(Sender):
+class RabbitSender(Sender, DeadLetterWriter):
     system = "rabbitmq"
 
     def __init__(self, settings: Settings) -> None:

@@ -10,9 +10,10 @@ from typing import Any
 
 import msgspec
 
+from ...core.encoding import Message
 from ...core.ids import derived_id
-from ...core.messages import Cause, Delivery, Message, Outcome, Source, Verdict
 from ...core.text import clip
+from ...core.values import Cause, Delivery, Source
 from ..letters import DeadLetter, as_text, cause_fields, read_letter, whole_number
 from ..port import Settings
 
@@ -145,14 +146,6 @@ def letter_of(parcel: Parcel) -> DeadLetter:
             written_at = time
             cause = {"dlq_error_message": f"dead-lettered by RabbitMQ: {as_text(why)}"}
     return read_letter(parcel.body, headers, delivery.id, parcel, cause, written_at)
-
-
-def explain(verdict: Verdict, names: Names) -> str:
-    if verdict.outcome is Outcome.RETRY:
-        return f"copy with x-retry-count={verdict.attempt} waits {verdict.delay:g} s, then ack"
-    if verdict.cause:
-        return f"to {names.dlq} with x-dlq-error-type={verdict.cause.error_type}, then ack"
-    return "ack" + (f" (x-retry-count={verdict.attempt - 1})" if verdict.attempt > 1 else "")
 
 
 def properties_of(parcel: Parcel) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from typing import Any
 
 from redis.exceptions import ResponseError
 
-from ...core.messages import Delivery, Verdict
-from ..port import Consumer, Settings
+from ...core.values import Delivery
+from ..port import Consumer, CountsCrashes, Leases, Redelivers, Settings
 from . import scripts, wire
 from .client import pairs
 from .sender import RedisSender
@@ -24,7 +24,7 @@ log = logging.getLogger("eventsource_fn")
 _SWEEP_SECONDS = 0.1
 
 
-class RedisConsumer(RedisSender, Consumer):
+class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.source, self.dlq = self.names.source, self.names.dlq
@@ -117,9 +117,6 @@ class RedisConsumer(RedisSender, Consumer):
                 except ResponseError:
                     return False  # The next fetch makes the group again, or reports the error.
         return True
-
-    def explain(self, verdict: Verdict) -> str:
-        return wire.explain(verdict, self.names)
 
     async def close(self) -> None:
         try:

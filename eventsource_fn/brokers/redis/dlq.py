@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Sequence
 
 from ..letters import DeadLetter
-from ..port import DeadLetterQueue
+from ..port import DeadLetterBrowser
 from . import scripts, wire
 from .client import pairs
 from .sender import RedisSender
@@ -13,7 +13,7 @@ from .sender import RedisSender
 _PAGE = 200
 
 
-class RedisDeadLetters(RedisSender, DeadLetterQueue):
+class RedisDeadLetters(RedisSender, DeadLetterBrowser):
     async def scan(self) -> AsyncGenerator[list[DeadLetter]]:
         dlq, call = self.names.dlq, self.redis.execute_command
         with self.address.failing_to(f"read {dlq} on"):

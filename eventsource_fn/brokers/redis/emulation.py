@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...core.clock import Clock
-from ...core.messages import Cause, Delivery, Message, Verdict
+from ...core.clock import FastForward
+from ...core.encoding import Message
+from ...core.values import Cause, Delivery
 from ..emulation import Emulation
-from ..port import Settings
+from ..port import DeadLetterWriter, Redelivers, Settings
 from . import wire
 
 
-class RedisEmulation(Emulation):
+class RedisEmulation(Emulation, DeadLetterWriter, Redelivers):
     system = "redis"
 
-    def __init__(self, settings: Settings, clock: Clock) -> None:
+    def __init__(self, settings: Settings, clock: FastForward) -> None:
         super().__init__(settings, clock)
         self._names = wire.Names(settings)
         self.source, self.dlq = self._names.source, self._names.dlq
@@ -33,6 +34,3 @@ class RedisEmulation(Emulation):
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
         fields = wire.dead_letter_fields(delivery, cause, self._names.group)
         self.dead_letters.append(wire.letter_of(f"{len(self.dead_letters) + 1}-0", fields))
-
-    def explain(self, verdict: Verdict) -> str:
-        return wire.explain(verdict, self._names)

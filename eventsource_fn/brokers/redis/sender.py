@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 
-from ...core.messages import Cause, Delivery, Message
-from ..port import CONNECT_TIMEOUT, Sender, Settings
+from ...core.encoding import Message
+from ...core.values import Cause, Delivery
+from ..port import CONNECT_TIMEOUT, DeadLetterWriter, Sender, Settings
 from . import wire
 from .client import make_client
 
 
-class RedisSender(Sender):
+class RedisSender(Sender, DeadLetterWriter):
     system = "redis"
 
     def __init__(self, settings: Settings) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from datetime import UTC, datetime
 
-from ...core.messages import REPLAY_GROUP, Cause, Delivery, Message, Outcome, Source, Verdict
+from ...core.encoding import Message
+from ...core.values import REPLAY_GROUP, Cause, Delivery, Source
 from ..letters import DeadLetter, as_text, cause_fields, read_letter
 from ..port import Settings
 
@@ -78,15 +79,6 @@ def letter_of(entry_id: str, fields: Fields) -> DeadLetter:
 def copy_for(group: str, fields: Fields, event_id: str) -> Fields:
     """For when an entry must run again but is no longer in the stream. Our other groups skip it."""
     return {**fields, **_encoded({REPLAY_GROUP: group, _REPLAY_ID: event_id})}
-
-
-def explain(verdict: Verdict, names: Names) -> str:
-    entry = verdict.delivery.id
-    if verdict.outcome is Outcome.RETRY:
-        return f"no XACK: {entry} left pending, reclaimed in {verdict.delay:g} s"
-    if verdict.cause:
-        return f"XADD {names.dlq} dlq_error_type={verdict.cause.error_type}, then XACK"
-    return f"XACK {entry}" + (" (reclaimed)" if verdict.attempt > 1 else "")
 
 
 def original_of(fields: Fields) -> Fields:

@@ -9,12 +9,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ...core.app import App
+from ...application import App
 from ...core.aws_events import DynamoDBChange, S3Event, S3ObjectCreated, S3ObjectRemoved
-from ...core.errors import ConfigurationError
-from ...core.messages import DONE, Verdict, raise_unless_done
+from ...core.errors import ConfigurationError, ServiceError
+from ...core.values import DONE, Verdict, raise_unless_done
 from ..host import Host
-from .triggers import Batch, UnknownPayloadError, recognise
+from .triggers import Batch, UnknownPayloadError, names_no_type, recognise
 
 __all__ = [
     "DynamoDBChange",
@@ -42,11 +42,18 @@ def handler_for(host: Host) -> Callable[[Any, Any], Response]:
     partial = partial_sources(os.environ.get(PARTIAL_BATCH, ""))
 
     def handler(event: Any, context: Any = None) -> Response:
-        batch = recognise(event, host.app, getattr(context, "aws_request_id", None))
+        batch = recognise(event, host.app.name, getattr(context, "aws_request_id", None))
         seconds_left = context.get_remaining_time_in_millis() / 1000 if context else None
         with _loop.lock:
             invocation = host.invoke(batch.source, batch.deliveries, seconds_left)
-            verdicts = _loop.get().run_until_complete(invocation)
+            try:
+                verdicts = _loop.get().run_until_complete(invocation)
+            except ServiceError as error:
+                if "AWS_LAMBDA_RUNTIME_API" in os.environ:
+                    raise SystemExit(str(error)) from None  # Lambda then starts a new process.
+                raise
+        if batch.source.refuses_untyped and not verdicts[0].event_type:
+            raise names_no_type(event)
         return _answer(batch, verdicts, batch.kind in partial)
 
     return handler

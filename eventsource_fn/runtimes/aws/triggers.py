@@ -12,10 +12,10 @@ import msgspec
 
 from ...brokers.aws.wire import Received, headers_of, name_of
 from ...brokers.letters import as_text
-from ...core.app import App
+from ...core.encoding import NO_HEADERS
 from ...core.ids import derived_id
-from ...core.messages import NO_HEADERS, Delivery, Source
 from ...core.text import describe, line
+from ...core.values import Delivery, Source
 
 Record = dict[str, Any]
 
@@ -36,16 +36,16 @@ class Batch(msgspec.Struct):
     identifiers: list[Any]  # what a partial response calls each delivery
 
 
-def recognise(payload: Any, app: App, request_id: str | None) -> Batch:
+def recognise(payload: Any, group: str, request_id: str | None) -> Batch:
     if isinstance(payload, list):
         raise _unknown("a JSON array, as EventBridge Pipes sends, is not supported")
     if not payload or not isinstance(payload, dict):
         raise _unknown("the payload is empty, or not a JSON object")
     name, read = _trigger_of(payload)
     if read is None:
-        return _direct(payload, app, request_id or str(uuid.uuid4()))
+        return _direct(payload, group, request_id or str(uuid.uuid4()))
     try:
-        batch = read(payload, app.name)
+        batch = read(payload, group)
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise _unknown(f"this {name} payload is malformed ({describe(error)})") from None
     if not batch.deliveries:
@@ -77,15 +77,17 @@ def _unknown(problem: str) -> UnknownPayloadError:
     return UnknownPayloadError(f"{problem}; {_ACCEPTED}")
 
 
-def _direct(payload: Record, app: App, request_id: str) -> Batch:
+def names_no_type(payload: Record) -> UnknownPayloadError:
+    return _unknown(
+        f"the payload, with the keys {line(', '.join(map(str, payload)))}, names no type"
+    )
+
+
+def _direct(payload: Record, group: str, request_id: str) -> Batch:
     """Also EventBridge's events and ticks, whose envelopes the decoder opens."""
-    delivery = Delivery(_json(payload), request_id)
-    if not app.decoder.decode(delivery)[0].event_type:
-        raise _unknown(
-            f"the payload, with the keys {line(', '.join(map(str, payload)))}, names no type"
-        )
     system = "aws_eventbridge" if "detail-type" in payload else "aws_lambda"
-    return Batch("direct", Source(system=system, name=app.name), [delivery], [None])
+    source = Source(system=system, name=group, refuses_untyped=True)
+    return Batch("direct", source, [Delivery(_json(payload), request_id)], [None])
 
 
 def _sqs(payload: Record, group: str) -> Batch:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, List  # noqa: UP035
 
+from ...application import App, manifest_of
 from ...brokers import import_with_extra
 from ...brokers.letters import as_text
-from ...core.app import App
 from ...core.encoding import encode
 from ...core.events import tick_of
-from ...core.messages import Delivery, Source, raise_unless_done
+from ...core.values import Delivery, Source, raise_unless_done
 from ..host import Host
 from .timer import Timer
 
@@ -107,7 +107,7 @@ def event_hub(
 
 def timers(functions: func.FunctionApp, app: App) -> None:
     """One timer for each of the app's jobs, with the app's number of retries."""
-    for name, schedule in app.schedules.items():
+    for name, schedule in manifest_of(app).schedules.items():
         _timer(functions, app, name, Timer(schedule))
 
 
@@ -124,7 +124,7 @@ def _timer(functions: func.FunctionApp, app: App, job: str, plan: Timer) -> None
     trigger = functions.timer_trigger(
         "timer", plan.expression, run_on_startup=False, use_monitor=True
     )
-    _register(functions, f"job_{job}", trigger, run, retries=app.policy.max_retries)
+    _register(functions, f"job_{job}", trigger, run, retries=manifest_of(app).policy.max_retries)
 
 
 def _service_bus(app: App, name: str, sessions: bool) -> Callable[..., Any]:

@@ -3,30 +3,21 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar, overload
 
 from msgspec.structs import replace
 
-from .clock import Clock
-from .decoding import Decoder
-from .dedupe import DedupeStore
-from .dispatch import Dispatcher
-from .engine import Engine
-from .errors import ConfigurationError
-from .events import Event, Tick, wire_name
-from .handlers import Dedupe, Handler, inspect_handler
-from .lifespan import Lifespan
-from .memory import InProcess
-from .policy import RetryPolicy
-from .routes import Routes
-
-if TYPE_CHECKING:
-    from .schedules import Schedule
+from .core.errors import ConfigurationError
+from .core.events import Event, Tick, wire_name
+from .core.handlers import Dedupe, Handler, inspect_handler
+from .core.lifespan import Lifespan
+from .core.manifest import Manifest
+from .core.policy import RetryPolicy
+from .core.routes import classes_of, routes_of
+from .in_process import InProcess
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-FROM_LIFESPAN: Any = object()
 
 
 class CanPublish(Protocol):
@@ -58,14 +49,21 @@ class App:
         if default_event is not None and not _is_event_class(default_event):
             raise ConfigurationError("default_event must be a subclass of Event")
         self.name = name
-        self.policy = RetryPolicy(max_retries, retry_delay)
-        self.concurrency = concurrency
-        self.dedupe_ttl = dedupe_ttl
-        self.routes = Routes(default_event)
-        self.decoder = Decoder(self.routes, type_field, id_field, default_event)
-        self.in_process = InProcess(self)
+        self._settings = Manifest(
+            name=name,
+            policy=RetryPolicy(max_retries, retry_delay),
+            concurrency=concurrency,
+            dedupe_ttl=dedupe_ttl,
+            type_field=type_field,
+            id_field=id_field,
+            default_event=default_event,
+        )
+        self._handlers: dict[str, Handler] = {}  # jobs too
+        self._ignored: set[str] = set()
         self._lifespan = None if lifespan is None else Lifespan(lifespan, self)
         self._lifespans = [self._lifespan] if self._lifespan else []
+        self._manifest: Manifest | None = None
+        self._in_process = InProcess(lambda: manifest_of(self))
 
     def __repr__(self) -> str:
         return f"App({self.name!r})"
@@ -106,7 +104,7 @@ class App:
         dedupe: Dedupe = False,
     ) -> Callable[[F], F]:
         """Run a function of a `Tick` whenever the five-field `cron` is due in `timezone`."""
-        from .schedules import Schedule  # Only apps with jobs pay for importing cronsim.
+        from .core.schedules import Schedule  # Only apps with jobs pay for importing cronsim.
 
         schedule = Schedule(cron, timezone)
         scope = sys._getframe(1).f_locals
@@ -125,55 +123,61 @@ class App:
         for each in event_types:
             if not isinstance(each, str) and not _is_event_class(each):
                 raise ConfigurationError(f"ignore takes type names or Event classes, not {each!r}")
-            self.routes.ignored.add(each if isinstance(each, str) else wire_name(each))
+            self._ignored.add(each if isinstance(each, str) else wire_name(each))
+            self._manifest = None
 
     def include(self, other: App) -> None:
         """Take on the handlers, jobs and ignored types that `other` has now."""
-        for handler in [*other.routes.handlers.values(), *other.routes.jobs.values()]:
+        for handler in list(other._handlers.values()):
             self._add(handler)
-        self.routes.ignored |= other.routes.ignored
+        self._ignored |= other._ignored
+        self._manifest = None
         self._lifespans += [each for each in other._lifespans if each not in self._lifespans]
 
     async def dispatch(self, event: Event, *, publisher: CanPublish | None = None) -> None:
         """Run every handler of `event` once; raise `HandlerDispatchError` if any failed."""
-        await self.in_process.dispatch(event, publisher.publish if publisher else None)
-
-    @property
-    def schedules(self) -> Mapping[str, Schedule]:
-        return {name: job.schedule for name, job in self.routes.jobs.items() if job.schedule}
-
-    @property
-    def dedupe_handlers(self) -> list[str]:
-        everything = [*self.routes.handlers.values(), *self.routes.jobs.values()]
-        return [handler.name for handler in everything if handler.dedupe]
-
-    async def start(
-        self,
-        *,
-        store: DedupeStore | None,
-        concurrency: int | None = None,
-        clock: Clock | None = None,
-        state: Any = FROM_LIFESPAN,
-    ) -> Engine:
-        """For runners and shims: enter the lifespans, unless given `state`, and make an engine."""
-        self.routes.by_name()
-        states: dict[Lifespan | None, Any]
-        if state is FROM_LIFESPAN:
-            states = {each: await each.state() for each in self._lifespans}
-        else:
-            states = dict.fromkeys([None, *self._lifespans], state)
-        dispatcher = Dispatcher(self.name, states, store, self.dedupe_ttl)
-        return Engine(self.decoder, dispatcher, concurrency or self.concurrency, clock or Clock())
+        await self._in_process.dispatch(event, publisher.publish if publisher else None)
 
     async def close(self) -> None:
-        """Exit the lifespans now, rather than when the event loop ends."""
-        self.in_process.reset()
-        for lifespan in reversed(self._lifespans):
-            await lifespan.close()
+        """Exit the lifespans that `dispatch` entered, rather than when the event loop ends."""
+        await self._in_process.close()
 
     def _add(self, handler: Handler) -> None:
-        self.routes.add(replace(handler, lifespan=handler.lifespan or self._lifespan))
-        self.in_process.reset()
+        if handler.name in self._handlers:
+            raise ConfigurationError(
+                f"two handlers are named {handler.name}: rename one, or pass name="
+            )
+        if Tick in handler.event_classes and not handler.schedule:
+            raise ConfigurationError(f"{handler.name} takes a Tick: register it with @app.schedule")
+        classes_of([*self._handlers.values(), handler], self._settings.default_event)
+        self._handlers[handler.name] = replace(handler, lifespan=handler.lifespan or self._lifespan)
+        self._manifest = None
+
+
+def manifest_of(app: App) -> Manifest:
+    # Made on first use, when the subclasses of handled classes have all been defined.
+    if app._manifest is None:
+        handlers = tuple(each for each in app._handlers.values() if not each.schedule)
+        app._manifest = replace(
+            app._settings,
+            handlers=handlers,
+            jobs={name: each for name, each in app._handlers.items() if each.schedule},
+            routes=routes_of(handlers, app._settings.default_event),
+            ignored=frozenset(app._ignored),
+            lifespans=tuple(app._lifespans),
+        )
+    return app._manifest
+
+
+class InMemoryEventBus:
+    """Runs an app's handlers in this process. Failures are logged, never raised or retried."""
+
+    def __init__(self, app: App) -> None:
+        self._app = app
+
+    async def publish(self, *events: Event) -> None:
+        """Returns when these events, and those that their handlers emit, have been handled."""
+        await self._app._in_process.publish(events)
 
 
 def _is_event_class(value: object) -> bool:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from datetime import UTC, datetime
 from enum import StrEnum
-from types import MappingProxyType
 from typing import Any
 
 import msgspec
 
+from .encoding import NO_HEADERS
 from .errors import (
     NO_HANDLER,
     DeserializationError,
@@ -19,26 +19,15 @@ from .errors import (
     is_permanent,
 )
 from .events import Event
+from .handlers import Handler
 from .text import clip, line, message_of
-
-NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 
 # On a replayed message that other groups cannot be kept from seeing: the one group it is for.
 REPLAY_GROUP = "replay_for_group"
 
-TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
-
 _MESSAGE_BYTES = 1000
 _FAILURES_BYTES = 4000
 _LISTED_FAILURES = 20
-
-
-class Message(msgspec.Struct, frozen=True):
-    """An encoded event on its way to a broker."""
-
-    body: bytes
-    headers: Mapping[str, str] = NO_HEADERS
-    key: str | None = None
 
 
 class Source(msgspec.Struct, frozen=True, kw_only=True):
@@ -164,13 +153,21 @@ class Verdict(msgspec.Struct, eq=False):
     event_type: str  # empty when the message names none
     event_id: str
     attempt: int
-    handlers: tuple[str, ...]
+    handlers: tuple[Handler, ...]
     failures: list[Failure]
     emitted: tuple[Event, ...] = ()
     deduped: tuple[str, ...] = ()  # handlers skipped because they had succeeded before
     delay: float = 0.0  # until the retry
     is_in_place: bool = False  # the retry is the engine's own: the delivery stays in hand
     cause: Cause | None = None
+
+
+Publish = Callable[..., Awaitable[None]]  # takes events
+WriteDeadLetter = Callable[[Delivery, Cause], Awaitable[None]]
+
+
+async def publish_nowhere(*events: Event) -> None:
+    """For an emulation with no bus to emit to. The verdict still lists the events."""
 
 
 def raise_unless_done(verdicts: Sequence[Verdict]) -> None:
@@ -181,7 +178,7 @@ def raise_unless_done(verdicts: Sequence[Verdict]) -> None:
         failures = [
             (name, UnfinishedError(f"the deadline came before {line(v.event_id)} was handled"))
             for v in undone
-            for name in v.handlers or [NO_HANDLER]
+            for name in [each.name for each in v.handlers] or [NO_HANDLER]
         ]
     if failures:
         raise HandlerDispatchError(failures)

@@ -1,0 +1,37 @@
+"""What becomes of a message, in its broker's own terms."""
+
+from __future__ import annotations
+
+from ..core.values import Outcome, Source, Verdict
+
+
+def explain(verdict: Verdict, source: Source, dlq: str | None) -> str:
+    delivery, attempt, wait = verdict.delivery, verdict.attempt, f"{verdict.delay:g} s"
+    is_retry = verdict.outcome is Outcome.RETRY
+    error = verdict.cause.error_type if verdict.cause else None
+    match source.system:
+        case _ if delivery.event:  # A tick, which did not come from the broker.
+            return f"again in {wait}" if is_retry else ""
+        case "redis" if is_retry:
+            return f"no XACK: {delivery.id} left pending, reclaimed in {wait}"
+        case "redis" if error:
+            return f"XADD {dlq} dlq_error_type={error}, then XACK"
+        case "redis":
+            return f"XACK {delivery.id}" + " (reclaimed)" * (attempt > 1)
+        case "rabbitmq" if is_retry:
+            return f"copy with x-retry-count={attempt} waits {wait}, then ack"
+        case "rabbitmq" if error:
+            return f"to {dlq} with x-dlq-error-type={error}, then ack"
+        case "rabbitmq":
+            return "ack" + f" (x-retry-count={attempt - 1})" * (attempt > 1)
+        case "kafka":
+            place = f"partition {delivery.receipt.partition} offset {delivery.receipt.offset}"
+            if is_retry:
+                return f"{place} not committed; its key waits {wait}"
+            return f"to {dlq} with dlq_error_type={error}; " * bool(error) + f"{place} done"
+        case "aws_sqs" if is_retry:
+            then = "its group waits" if source.ordered else "visible again in"
+            return f"not deleted; {then} {wait}"
+        case "aws_sqs":
+            return f"to {dlq} with dlq_error_type={error}, then " * bool(error) + "deleted"
+    return "swallowed: memory has no retry or DLQ" if verdict.outcome is Outcome.LOGGED else ""

@@ -1,0 +1,37 @@
+"""A traceback keeps every local variable of its frames alive. This bounds how many are kept."""
+
+from __future__ import annotations
+
+import traceback
+
+_MOST_KINDS = 1_000
+
+
+class FirstTracebacks:
+    """Of the failures that are alike, only the first keeps its traceback once it is logged.
+
+    Clearing the frames instead would also close any live coroutine that the error came through.
+    """
+
+    def __init__(self) -> None:
+        self._seen: set[int] = set()
+
+    def trim(self, handler: str, error: Exception) -> None:
+        places = ((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
+        kind = hash((handler, type(error), *places))
+        if kind in self._seen or len(self._seen) >= _MOST_KINDS:
+            forget_frames(error)
+        else:
+            self._seen.add(kind)
+
+
+def forget_frames(error: BaseException) -> None:
+    """Also those of its causes, and of the errors that it groups."""
+    pending, seen = [error], set()
+    while pending:
+        each = pending.pop()
+        if id(each) not in seen:
+            seen.add(id(each))
+            BaseException.with_traceback(each, None)
+            pending += (it for it in (each.__cause__, each.__context__) if it is not None)
+            pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()

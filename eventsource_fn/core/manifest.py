@@ -1,0 +1,44 @@
+"""A read-only description of an app: all that the engine and the tools know of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from .events import Event
+from .handlers import Handler
+from .lifespan import Lifespan
+from .policy import RetryPolicy
+from .routes import Route
+
+if TYPE_CHECKING:
+    from .schedules import Schedule
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    policy: RetryPolicy
+    concurrency: int
+    dedupe_ttl: float
+    type_field: str | None
+    id_field: str | None
+    default_event: type[Event] | None
+    handlers: tuple[Handler, ...] = ()
+    jobs: Mapping[str, Handler] = {}
+    routes: Mapping[str, Route] = {}  # by the type's name on the wire
+    ignored: frozenset[str] = frozenset()
+    lifespans: tuple[Lifespan, ...] = ()
+
+    @property
+    def handlers_and_jobs(self) -> list[Handler]:
+        return [*self.handlers, *self.jobs.values()]
+
+    @property
+    def schedules(self) -> Mapping[str, Schedule]:
+        return {name: job.schedule for name, job in self.jobs.items() if job.schedule}
+
+    @property
+    def dedupe_handlers(self) -> list[str]:
+        return [handler.name for handler in self.handlers_and_jobs if handler.dedupe]

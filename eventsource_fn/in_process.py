@@ -1,0 +1,86 @@
+"""Deliver events without leaving the process: `app.dispatch` and `InMemoryEventBus`."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from .core import telemetry
+from .core.decide import Rules
+from .core.dedupe import MemoryStore
+from .core.encoding import encode
+from .core.events import Event
+from .core.intake import Intake, Outlets
+from .core.manifest import Manifest
+from .core.values import MEMORY, Delivery, Publish, Source, Verdict, raise_unless_done
+from .service import Service, stand_ins
+
+_DIRECT = Source(system="memory", name="direct", retries=False)
+
+_in_handler = ContextVar("eventsource_fn_in_handler", default=False)
+
+
+class InProcess:
+    def __init__(self, describe: Callable[[], Manifest]) -> None:
+        self._describe = describe
+        self._store = MemoryStore()
+        self._services: dict[asyncio.AbstractEventLoop, Service] = {}
+
+    async def dispatch(self, event: Event, publish: Publish | None) -> None:
+        raise_unless_done(await self._run(_DIRECT, _deliveries([event]), publish))
+
+    async def publish(self, events: Sequence[Event]) -> None:
+        with _publishing(events) as deliveries:
+            await self._run(MEMORY, deliveries, None)
+
+    async def close(self) -> None:
+        if service := self._services.pop(asyncio.get_running_loop(), None):
+            await service.close()
+
+    async def _run(
+        self, source: Source, deliveries: list[Delivery], publish: Publish | None
+    ) -> list[Verdict]:
+        async def deliver_here(*emitted: Event) -> None:
+            # Not awaited: an emitted event may need the key that its cause still holds.
+            with _publishing(emitted) as more:
+                service.submit(intake, more)
+
+        manifest = self._describe()
+        # On the shared service, a call from one of its handlers would wait for its own caller's
+        # key or slot, and a test's stand-ins for the lifespan would outlast the test.
+        is_nested = _in_handler.get() or stand_ins.get() is not None
+        service = Service(manifest.concurrency) if is_nested else self._shared(manifest)
+        try:
+            await service.start(manifest, self._store)
+            rules = Rules.of_function(source, manifest.policy, has_dlq=False)
+            intake = Intake(rules, Outlets(publish=deliver_here if source.shared else publish))
+            intake.context.run(_in_handler.set, True)
+            return await service.run(intake, deliveries)
+        finally:
+            if is_nested:
+                await service.close()
+
+    def _shared(self, manifest: Manifest) -> Service:
+        loop = asyncio.get_running_loop()
+        if loop not in self._services:
+            for ended in [each for each in list(self._services) if each.is_closed()]:
+                self._services.pop(ended, None)
+            self._services[loop] = Service(manifest.concurrency)
+        return self._services[loop]
+
+
+@contextmanager
+def _publishing(events: Sequence[Event]) -> Iterator[list[Delivery]]:
+    deliveries = _deliveries(events)
+    with telemetry.publishing(MEMORY.system, MEMORY.name, list(events)) as headers:
+        for delivery in deliveries:
+            delivery.headers = headers
+        yield deliveries
+
+
+def _deliveries(events: Sequence[Event]) -> list[Delivery]:
+    for event in events:
+        encode(event)  # What a broker's publisher would refuse is refused here too.
+    return [Delivery(b"", event.event_id, event=event) for event in events]

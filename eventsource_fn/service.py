@@ -1,0 +1,144 @@
+"""A running app: it owns the lifespans, engine, clients and every task, and fails as one."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import AsyncExitStack
+from contextvars import ContextVar
+from typing import Any
+from weakref import WeakSet
+
+from .core.clock import Clock
+from .core.decoding import Decoder
+from .core.dedupe import DedupeStore
+from .core.errors import ServiceError
+from .core.intake import Intake
+from .core.invoke import Invoker
+from .core.lanes import Lanes
+from .core.lifecycle import Lifecycle, Parts
+from .core.lifespan import Lifespan
+from .core.manifest import Manifest
+from .core.tasks import Tasks
+from .core.text import describe
+from .core.values import Delivery, Verdict
+from .core.watchdog import CLEANUP_SECONDS, Watchdog
+
+log = logging.getLogger("eventsource_fn")
+
+States = Mapping[Lifespan | None, Any]  # None is the key for handlers that have no lifespan
+
+# A test's stand-ins for lifespans. A handler's own `app.dispatch` finds them here too.
+stand_ins: ContextVar[States | None] = ContextVar("eventsource_fn_stand_ins", default=None)
+
+
+class Service:
+    """Make it on the event loop that it is to run on."""
+
+    def __init__(
+        self,
+        concurrency: int,
+        clock: Clock | None = None,
+        on_failure: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.tasks = Tasks(self._fail)
+        self._lanes: Lanes[Lifecycle] = Lanes(concurrency, self.tasks)
+        self._watchdog = Watchdog(concurrency, self.tasks)
+        self._clock = clock or Clock()
+        self._on_failure = on_failure
+        self.manifest: Manifest | None = None  # of the app, while it is up
+        self._parts: Parts | None = None
+        self._intakes: WeakSet[Intake] = WeakSet()
+        self._lifespans: dict[Lifespan, None] = {}
+        self._clients = AsyncExitStack()
+        self._failure: asyncio.Future[None] | None = None  # raises the cause, once that is known
+
+    @property
+    def is_idle(self) -> bool:
+        """Nothing is running or ready to run; retries may be waiting."""
+        return self._lanes.is_idle
+
+    def own(self, close: Callable[[], Awaitable[object]]) -> None:
+        """Have a client closed with the service, before those that were added earlier."""
+        self._clients.push_async_callback(close)
+
+    async def start(self, manifest: Manifest, store: DedupeStore | None) -> None:
+        """Does nothing while the app is up. After a failure, it enters the lifespans again."""
+        if manifest is self.manifest:
+            return
+        if failure := self._failure:
+            await asyncio.wait([failure])
+            if failure is self._failure:
+                self._failure = None
+                cause = None if failure.cancelled() else failure.exception()
+                log.error("starting again after a failure", exc_info=cause)
+        decoder, states = Decoder(manifest), dict(stand_ins.get() or {})
+        for lifespan in manifest.lifespans:
+            if lifespan not in states:
+                self._lifespans[lifespan] = None
+                states[lifespan] = await lifespan.enter(self._lose_lifespan)
+        await self.raise_failure()
+        invoker = Invoker(manifest, states, store, self._watchdog, self.tasks)
+        self._parts = Parts(decoder, invoker, self._lanes, self._watchdog, self.tasks, self._clock)
+        self.manifest = manifest
+
+    def submit(self, intake: Intake, deliveries: Iterable[Delivery]) -> list[Lifecycle]:
+        assert self._parts, "the service has not started"
+        self._intakes.add(intake)
+        return [Lifecycle(delivery, intake, self._parts) for delivery in deliveries]
+
+    async def run(
+        self, intake: Intake, deliveries: Iterable[Delivery], cleanup: float = CLEANUP_SECONDS
+    ) -> list[Verdict]:
+        """The last verdict of each delivery, within `cleanup` seconds of the intake's deadline."""
+        messages = self.submit(intake, deliveries)
+        await intake.settle_within(intake.deadline - time.monotonic(), cleanup)
+        await self.raise_failure()
+        return [message.verdict for message in messages if message.verdict]
+
+    async def stop(self, grace: float) -> None:
+        """Start nothing more, and give what is running `grace` seconds."""
+        self._hold_all(even_if_running=not grace)
+        await asyncio.gather(*(it.settle_within(grace, CLEANUP_SECONDS) for it in self._intakes))
+
+    async def raise_failure(self) -> None:
+        if self._failure:
+            await asyncio.shield(self._failure)
+            raise ServiceError("the app's lifespan ended while the app was running")
+
+    async def close(self) -> None:
+        """The lifespans go last, so that no handler or task outlives what they opened."""
+        async with AsyncExitStack() as stack:
+            for lifespan in self._lifespans:
+                stack.push_async_callback(lifespan.leave, self._lose_lifespan)
+            stack.push_async_exit(self._clients)
+            await self.stop(0)
+            self._watchdog.close()
+            await self.tasks.close(CLEANUP_SECONDS)
+
+    def _fail(self, error: Exception) -> None:
+        if self._failure:
+            return log.debug("a further failure: %s", describe(error))
+        failure = self.tasks.loop.create_future()
+        failure.set_exception(error)
+        self._fail_with(failure)
+
+    async def _lose_lifespan(self, exited: asyncio.Future[None]) -> None:
+        """The lifespan exits only once this returns, so handlers clean up with their state open."""
+        if not self._failure:
+            self._fail_with(exited)
+        await self.stop(0)
+
+    def _fail_with(self, failure: asyncio.Future[None]) -> None:
+        self._failure = failure
+        self._hold_all(even_if_running=True)
+        self._on_failure()
+
+    def _hold_all(self, *, even_if_running: bool) -> None:
+        self.manifest = None
+        if self._parts:
+            self._parts.is_stopping = True
+        for intake in list(self._intakes):
+            intake.hold_all(even_if_running=even_if_running)
