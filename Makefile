@@ -11,8 +11,9 @@ INTEROP_PYTHON ?= $(shell for python in python3.14 python3.13 $(PYTHON); do \
 demo: $(VENV)/.demo
 	$(BIN)/eventsource-fn run-local examples/orders.py --events examples/orders.jsonl
 
+# Many tests start a Python process, and each would otherwise compile all that it imports.
 test: $(VENV)/.test interop
-	$(BIN)/pytest -q -n 4 $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 4 $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

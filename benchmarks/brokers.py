@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from eventsource_fn import App, Publisher
-from eventsource_fn.runner import Options, Runner
+from eventsource_fn.worker.runner import Options, Runner
 from tests.support import servers
 from tests.support.kafka_mock import KafkaMock
 

@@ -1,20 +1,22 @@
 """Write a stateless, typed event handler once; run it on a broker, in a function or locally."""
 
-from .application import App, InMemoryEventBus
-from .brokers.letters import DeadLetter
-from .core.context import Context
-from .core.errors import (
+from .app.context import Context
+from .app.errors import (
     BrokerError,
     ConfigurationError,
     DeserializationError,
     HandlerDispatchError,
     NoHandlerError,
     PermanentError,
+    ServiceError,
 )
-from .core.events import DomainEvent, Event, RawEvent, Tick
-from .core.values import FailureDetail
-from .dead_letters import DeadLetters
-from .publisher import BlockingPublisher, Publisher
+from .app.events import DomainEvent, Event, RawEvent, Tick
+from .application import App
+from .brokers.letters import DeadLetter
+from .client.dead_letters import DeadLetters
+from .client.memory import InMemoryEventBus
+from .client.publisher import BlockingPublisher, Publisher
+from .engine.values import FailureDetail
 
 __all__ = [
     "App",
@@ -34,5 +36,6 @@ __all__ = [
     "PermanentError",
     "Publisher",
     "RawEvent",
+    "ServiceError",
     "Tick",
 ]

@@ -8,13 +8,13 @@ from typing import Any, Protocol, TypeVar, overload
 
 from msgspec.structs import replace
 
-from .core.errors import ConfigurationError
-from .core.events import Event, Tick, wire_name
-from .core.handlers import Dedupe, Handler, inspect_handler
-from .core.lifespan import Lifespan
-from .core.manifest import Manifest
-from .core.policy import RetryPolicy
-from .core.routes import classes_of, routes_of
+from .app.errors import ConfigurationError
+from .app.events import Event, Tick, wire_name
+from .app.handlers import Dedupe, Handler, inspect_handler
+from .app.lifespan import Lifespan
+from .app.manifest import Manifest
+from .app.policy import RetryPolicy
+from .app.routes import classes_of, routes_of
 from .in_process import InProcess
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -104,7 +104,7 @@ class App:
         dedupe: Dedupe = False,
     ) -> Callable[[F], F]:
         """Run a function of a `Tick` whenever the five-field `cron` is due in `timezone`."""
-        from .core.schedules import Schedule  # Only apps with jobs pay for importing cronsim.
+        from .app.schedules import Schedule  # Only apps with jobs pay for importing cronsim.
 
         schedule = Schedule(cron, timezone)
         scope = sys._getframe(1).f_locals
@@ -167,17 +167,6 @@ def manifest_of(app: App) -> Manifest:
             lifespans=tuple(app._lifespans),
         )
     return app._manifest
-
-
-class InMemoryEventBus:
-    """Runs an app's handlers in this process. Failures are logged, never raised or retried."""
-
-    def __init__(self, app: App) -> None:
-        self._app = app
-
-    async def publish(self, *events: Event) -> None:
-        """Returns when these events, and those that their handlers emit, have been handled."""
-        await self._app._in_process.publish(events)
 
 
 def _is_event_class(value: object) -> bool:

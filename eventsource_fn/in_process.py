@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from .core import telemetry
-from .core.decide import Rules
-from .core.dedupe import MemoryStore
-from .core.encoding import encode
-from .core.events import Event
-from .core.intake import Intake, Outlets
-from .core.manifest import Manifest
-from .core.values import MEMORY, Delivery, Publish, Source, Verdict, raise_unless_done
+from .app.events import Event
+from .app.manifest import Manifest
+from .codec.encoding import encode
+from .engine import telemetry
+from .engine.decide import Rules
+from .engine.dedupe import MemoryStore
+from .engine.intake import Intake, Outlets
+from .engine.values import MEMORY, Delivery, Publish, Source, Verdict, raise_unless_done
 from .service import Service, stand_ins
 
 _DIRECT = Source(system="memory", name="direct", retries=False)

@@ -11,20 +11,20 @@ from contextvars import ContextVar
 from typing import Any
 from weakref import WeakSet
 
-from .core.clock import Clock
-from .core.decoding import Decoder
-from .core.dedupe import DedupeStore
-from .core.errors import ServiceError
-from .core.intake import Intake
-from .core.invoke import Invoker
-from .core.lanes import Lanes
-from .core.lifecycle import Lifecycle, Parts
-from .core.lifespan import Lifespan
-from .core.manifest import Manifest
-from .core.tasks import Tasks
-from .core.text import describe
-from .core.values import Delivery, Verdict
-from .core.watchdog import CLEANUP_SECONDS, Watchdog
+from .app.errors import ServiceError
+from .app.lifespan import Lifespan
+from .app.manifest import Manifest
+from .app.text import describe
+from .codec.decoding import Decoder
+from .engine.clock import Clock
+from .engine.dedupe import DedupeStore
+from .engine.intake import Intake
+from .engine.invoke import Invoker
+from .engine.lanes import Lanes
+from .engine.lifecycle import Lifecycle, Parts
+from .engine.tasks import Tasks
+from .engine.values import Delivery, Verdict
+from .engine.watchdog import CLEANUP_SECONDS, Watchdog
 
 log = logging.getLogger("eventsource_fn")
 

@@ -8,7 +8,7 @@ import pytest
 
 from eventsource_fn import App, ConfigurationError, Context, HandlerDispatchError
 from eventsource_fn.application import manifest_of
-from eventsource_fn.core.dedupe import MemoryStore, Status
+from eventsource_fn.engine.dedupe import MemoryStore, Status
 from eventsource_fn.runtimes.aws import lambda_handler
 from eventsource_fn.stores import open_store
 from eventsource_fn.testing import deliver, lambda_context, sqs_event

@@ -4,9 +4,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from eventsource_fn import App, ConfigurationError, Context, Tick
-from eventsource_fn.emulated import EmulatedRunner
-from eventsource_fn.runner import Options, Runner
-from eventsource_fn.scheduler import WallClock
+from eventsource_fn.worker.emulated import EmulatedRunner
+from eventsource_fn.worker.runner import Options, Runner
+from eventsource_fn.worker.scheduler import WallClock
 from tests.support.buses import Log
 from tests.support.orders import Shipped
 

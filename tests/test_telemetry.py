@@ -11,8 +11,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcess
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from eventsource_fn import App, Context, HandlerDispatchError, InMemoryEventBus, Publisher
-from eventsource_fn.core import telemetry
-from eventsource_fn.core.encoding import Message, encode
+from eventsource_fn.codec.encoding import Message, encode
+from eventsource_fn.engine import telemetry
 from eventsource_fn.runtimes.aws import lambda_handler
 from eventsource_fn.testing import deliver, lambda_context, sqs_event
 from tests.support.buses import EmulatedBus, SqsBus, unique

@@ -5,12 +5,12 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ..core.errors import ConfigurationError
+from ..app.errors import ConfigurationError
 from .address import Address
 from .port import Consumer, DeadLetterBrowser, DeadLetterWriter, Sender, Settings
 
 if TYPE_CHECKING:
-    from ..core.clock import FastForward
+    from ..engine.clock import FastForward
     from .emulation import Emulation
 
 _TLS_SCHEMES = {"rediss": "redis", "amqps": "amqp", "kafkas": "kafka"}

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from ..core.errors import BrokerError, ConfigurationError
-from ..core.text import describe, line
+from ..app.errors import BrokerError, ConfigurationError
+from ..app.text import describe, one_line
 
 if TYPE_CHECKING:
     import ssl
@@ -41,10 +41,10 @@ class Address:
         self.options = dict(parse_qsl(query))
         self._secrets = [password, self.password, self.options.get("password")]
         shown_login = (f"{user}:***@" if ":" in login else "***@") if login else ""
-        if not rest.startswith(("arn:", "[")):  # What is no port is a password with no host.
+        if not rest.startswith(("arn:", "[")):  # In `user:secret`, the host was forgotten.
             rest = re.sub(r"^([^:/?]*):(?!\d+(?:[,/?]|$))[^?]*", r"\1:***", rest)
         shown = f"{scheme}{has_scheme}{shown_login}{rest}"
-        self._shown = line(re.sub(_HIDDEN_OPTION, r"\1***", shown), 300)
+        self._shown = one_line(re.sub(_HIDDEN_OPTION, r"\1***", shown), 300)
 
     def __repr__(self) -> str:
         return self._shown
@@ -65,7 +65,8 @@ class Address:
         options = ("prefix", *options)
         if unknown := sorted(self.options.keys() - set(options)):
             raise ConfigurationError(
-                f"{self} has the unknown option {line(unknown[0])}; it takes {', '.join(options)}"
+                f"{self} has the unknown option {one_line(unknown[0])}; "
+                f"it takes {', '.join(options)}"
             )
 
     def tls(self, scheme: str) -> ssl.SSLContext | None:
@@ -96,4 +97,4 @@ class Address:
             reason = "no answer in time" if is_silence else describe(error, 2000)
             for secret in filter(None, self._secrets):
                 reason = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", reason)
-            raise BrokerError(f"cannot {action} {self}: {line(reason, 400)}") from None
+            raise BrokerError(f"cannot {action} {self}: {one_line(reason, 400)}") from None

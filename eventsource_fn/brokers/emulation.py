@@ -7,9 +7,9 @@ import itertools
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
-from ..core.clock import FastForward
-from ..core.encoding import Message
-from ..core.values import MEMORY, Delivery
+from ..codec.encoding import Message
+from ..engine.clock import FastForward
+from ..engine.values import MEMORY, Delivery
 from .letters import DeadLetter
 from .port import Consumer, Settings
 

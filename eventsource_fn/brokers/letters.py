@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from ..core.envelopes import text_of, unwrap
-from ..core.errors import DeserializationError
-from ..core.values import Cause, FailureDetail
+from ..app.errors import DeserializationError
+from ..codec.envelopes import text_of, unwrap
+from ..engine.values import Cause, FailureDetail
 
 
 class DeadLetter(msgspec.Struct, frozen=True, kw_only=True):

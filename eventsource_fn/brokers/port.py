@@ -7,8 +7,8 @@ from collections.abc import AsyncGenerator, Sequence
 
 import msgspec
 
-from ..core.encoding import Message
-from ..core.values import Cause, Delivery, Source
+from ..codec.encoding import Message
+from ..engine.values import Cause, Delivery, Source
 from .address import Address
 from .letters import DeadLetter
 

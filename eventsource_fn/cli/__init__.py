@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from ..core.errors import BrokerError, ConfigurationError, ServiceError, leaves_of
-from ..core.text import describe, line
+from ..app.errors import BrokerError, ConfigurationError, ServiceError, leaves_of
+from ..app.text import describe, one_line
 from . import check, dlq, invoke, publish, run_local
 from .tracebacks import user_traceback
 
@@ -33,12 +33,14 @@ class _Commands(click.Group):
                 click.echo(user_traceback(error.__cause__), err=True)
             status, message = 2 if isinstance(error, ConfigurationError) else 1, str(error)
         except Exception as error:
-            # With none of the user's code in it, it is a bug of ours.
+            # A traceback with none of the user's code is a bug of ours, so it is shown whole.
             if not (traceback := user_traceback(error)):
                 raise
             click.echo(traceback, err=True)
             status, message = 1, f"the app's lifespan failed: {describe(leaves_of(error)[0])}"
-        click.echo(f"{click.style('error:', fg='red', bold=True)} {line(message, 2000)}", err=True)
+        click.echo(
+            f"{click.style('error:', fg='red', bold=True)} {one_line(message, 2000)}", err=True
+        )
         ctx.exit(status)
 
 

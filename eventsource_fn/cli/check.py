@@ -6,8 +6,8 @@ from collections import Counter
 
 import click
 
+from ..app.text import one_line
 from ..application import manifest_of
-from ..core.text import line
 from . import options
 from .loading import load_app
 from .terminal import Terminal
@@ -22,18 +22,18 @@ _COLOURS = {"loss": "red", "unchecked": "yellow", "note": "blue"}
 @options.parameters
 def check(reference: str, template: str, function: str | None, parameters: tuple[str, ...]) -> None:
     """Find settings in a SAM template that would lose this app's events. Exit 1 if any."""
-    from ..sam.checks import check_template
-    from ..sam.template import load_template
+    from ..deploy.checks import check_template
+    from ..deploy.template import load_template
 
     loaded = load_template(template, parameters)
     findings, triggers = check_template(manifest_of(load_app(reference)), loaded, function)
     terminal = Terminal()
     for finding in findings:
         level = terminal.style(f"{finding.level:9}", fg=_COLOURS[finding.level], bold=True)
-        terminal.write(f"{level} {line(finding.resource)}: {line(finding.problem, 600)}")
-        terminal.write(f"{'':9} fix: {line(finding.fix, 600)}\n")
+        terminal.write(f"{level} {one_line(finding.resource)}: {one_line(finding.problem, 600)}")
+        terminal.write(f"{'':9} fix: {one_line(finding.fix, 600)}\n")
     counts = Counter(finding.level for finding in findings)
-    looked_at = f"{triggers} trigger{'s' * (triggers != 1)} in {line(template)}"
+    looked_at = f"{triggers} trigger{'s' * (triggers != 1)} in {one_line(template)}"
     if counts["loss"] or counts["unchecked"]:
         terminal.write(
             f"{looked_at}: {counts['loss']} would lose events, {counts['unchecked']} unchecked"

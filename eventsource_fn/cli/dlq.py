@@ -12,11 +12,11 @@ from typing import Any
 
 import click
 
+from ..app.errors import ConfigurationError
+from ..app.text import one_line
 from ..brokers import EMULATIONS
 from ..brokers.letters import DeadLetter
-from ..core.errors import ConfigurationError
-from ..core.text import line
-from ..dead_letters import DeadLetters
+from ..client.dead_letters import DeadLetters
 from . import letters, options
 from .terminal import Terminal, configure_logging
 
@@ -108,10 +108,10 @@ def list_(as_json: bool, **flags: Any) -> None:
         terminal.write()
         terminal.table(
             ["dead letters", "error", "handlers"],
-            [(n, line(e or "-"), letters.names(h)) for n, e, h in rows[:50]],
+            [(n, one_line(e or "-"), letters.names(h)) for n, e, h in rows[:50]],
         )
     else:
-        others = line(", ".join(sorted(queue.other_groups)))
+        others = one_line(", ".join(sorted(queue.other_groups)))
         none = "no dead letters match" if any(flags.values()) else "no dead letters"
         terminal.write(f"{none}; the groups that have some: {others}" if others else none)
 
@@ -211,7 +211,7 @@ class _Tally:
             self._missing.difference_update((letter.event_id, letter.position))
             if letter.not_replayable and self._verb == "replay":
                 self._left += 1
-                self.terminal.note(f"{line(letter.event_id)} stays: {letter.not_replayable}")
+                self.terminal.note(f"{one_line(letter.event_id)} stays: {letter.not_replayable}")
                 continue
             self._done += 1
             if self._table:
@@ -234,5 +234,7 @@ def _letters(count: int) -> str:
 
 def _fail_if_missing(terminal: Terminal, missing: set[str]) -> None:
     if missing:
-        terminal.note(f"error: no dead letter has the id {line(', '.join(sorted(missing)), 500)}")
+        terminal.note(
+            f"error: no dead letter has the id {one_line(', '.join(sorted(missing)), 500)}"
+        )
         raise click.exceptions.Exit(1)

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, NoReturn
 
-from ..core.errors import ConfigurationError
-from ..core.limits import MAX_BYTES, MAX_DEPTH
+from ..app.errors import ConfigurationError
+from ..codec.limits import MAX_BYTES, MAX_DEPTH
 
 _CHUNK = 2**16
 # Joining files with `cat` leaves their byte order marks in the middle.
@@ -93,7 +93,7 @@ class _Reader:
             try:
                 end = _scan(self._text, self._at)[1]
             except json.JSONDecodeError as error:
-                # No token spans lines, so an error before the last line break is no matter of more.
+                # No token spans lines, so reading on cannot mend an error on an earlier line.
                 if "\n" in self._text[error.pos :] or not self._read_more():
                     self._fail_syntax(error)
                 continue

@@ -9,13 +9,13 @@ from datetime import UTC, datetime
 
 import click
 
+from ..app.errors import ConfigurationError, HandlerDispatchError
+from ..app.events import tick_of
+from ..app.ids import default_id
 from ..application import App, manifest_of
-from ..core.encoding import encode
-from ..core.errors import ConfigurationError, HandlerDispatchError
-from ..core.events import tick_of
-from ..core.ids import default_id
-from ..core.ticks import EARLY
-from ..core.values import Delivery, Outcome, Source, Verdict, raise_unless_done
+from ..codec.encoding import encode
+from ..codec.ticks import EARLY
+from ..engine.values import Delivery, Outcome, Source, Verdict, raise_unless_done
 from ..runtimes.host import Host
 from . import options
 from .events_file import read_events

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
+from ..app.errors import NO_HANDLER
+from ..app.text import one_line, printable
 from ..brokers.letters import DeadLetter, as_text
-from ..core.errors import NO_HANDLER
-from ..core.text import line, printable
 from .terminal import Terminal
 
 _COLUMNS = ("id", "type", "age", "attempts", "handlers", "error")
@@ -28,15 +28,17 @@ class Table:
     def add(self, letter: DeadLetter) -> None:
         error = ": ".join(filter(None, (letter.error_type, letter.error_message)))
         if len(letter.failures) > 1:
-            error = "; ".join(line(f"{it.error_type}: {it.message}", 80) for it in letter.failures)
+            error = "; ".join(
+                one_line(f"{it.error_type}: {it.message}", 80) for it in letter.failures
+            )
         self._rows.append(
             (
-                line(letter.event_id, 500),
-                line(letter.event_type or "-", 60),
+                one_line(letter.event_id, 500),
+                one_line(letter.event_type or "-", 60),
                 _age(letter.failed_at),
                 str(letter.attempts or "-"),
                 names(letter.handlers),
-                line(error or "-", 250),
+                one_line(error or "-", 250),
             )
         )
         if self._widths or len(self._rows) == _MEASURED_ROWS:
@@ -57,7 +59,7 @@ class Table:
 
 
 def names(handlers: tuple[str, ...]) -> str:
-    return line(", ".join(name for name in handlers if name != NO_HANDLER) or "-", 80)
+    return one_line(", ".join(name for name in handlers if name != NO_HANDLER) or "-", 80)
 
 
 def record(letter: DeadLetter) -> dict[str, Any]:

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from ..app.errors import ConfigurationError
+from ..app.text import describe
 from ..application import App, manifest_of
-from ..core.errors import ConfigurationError
-from ..core.text import describe
 from .tracebacks import place_of
 
 

@@ -6,11 +6,11 @@ import os
 
 import click
 
+from ..app.text import one_line
 from ..application import manifest_of
-from ..core.decoding import messages_of
-from ..core.text import line
-from ..sam.player import Player, SqsSetup
-from ..sam.template import load_template
+from ..codec.decoding import messages_of
+from ..deploy.player import Player, SqsSetup
+from ..deploy.template import load_template
 from .events_file import EventsFile
 from .loading import load_app
 from .report import Report
@@ -27,7 +27,7 @@ def play(
     as_json: bool,
 ) -> None:
     setup = SqsSetup.of(load_template(template, parameters), function)
-    # Before the import, as on Lambda; and none of this shell's own may stand in for a missing one.
+    # The template's variables replace the shell's before the app is imported, as on Lambda.
     for name in [name for name in os.environ if name.startswith("EVENTSOURCE_FN_")]:
         del os.environ[name]
     os.environ.update(setup.variables)
@@ -39,12 +39,12 @@ def play(
     report.say(
         f"{app.name} on emulated Lambda and SQS: no account, visibility waits fast-forwarded"
     )
-    report.say(line(setup.describe(), 500))
+    report.say(one_line(setup.describe(), 500))
     player.run(messages_of(file, manifest_of(app), setup.is_fifo))
     report.summary()
     if lost := report.counts["lost"]:
         report.terminal.note(
             f"error: this template lost {lost} event{'s' * (lost != 1)}: "
-            f"run eventsource-fn check {line(reference)} --template {line(template)}"
+            f"run eventsource-fn check {one_line(reference)} --template {one_line(template)}"
         )
         raise click.exceptions.Exit(1)

@@ -7,10 +7,10 @@ import asyncio
 import click
 
 from .. import brokers
+from ..app.errors import BrokerError, ConfigurationError
 from ..brokers.port import Settings
-from ..core.encoding import wrap
-from ..core.errors import BrokerError, ConfigurationError
-from ..publisher import batches
+from ..client.publisher import batches
+from ..codec.encoding import wrap
 from . import options
 from .events_file import EventsFile, read_events
 from .terminal import Terminal, configure_logging

@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
-from ..core.errors import NO_HANDLER
-from ..core.text import describe, line
-from ..core.values import Cause, Verdict, details
+from ..app.errors import NO_HANDLER
+from ..app.text import describe, one_line
+from ..engine.values import Cause, Verdict, details
 from .terminal import Terminal
 from .tracebacks import place_of, user_traceback
 
@@ -42,7 +42,7 @@ class Report:
 
     def next_due(self, job: str, instant: datetime) -> None:
         if not self._quiet:
-            self.say(f"job {line(job)} is next due at {instant:%Y-%m-%d %H:%M %Z}")
+            self.say(f"job {one_line(job)} is next due at {instant:%Y-%m-%d %H:%M %Z}")
 
     def attempt(self, verdict: Verdict, outcome: str | None = None) -> None:
         outcome = outcome or verdict.outcome
@@ -71,7 +71,7 @@ class Report:
             terminal.table(["skipped type", "events"], self._skipped.most_common(_LISTED))
         if self._letters:
             terminal.write(
-                "\n" + terminal.style(f"Dead letters in {line(self.dlq or '')}", bold=True)
+                "\n" + terminal.style(f"Dead letters in {one_line(self.dlq or '')}", bold=True)
             )
             terminal.table(
                 ["event", "type", "attempts", "error", "cause"], map(_row, self._letters)
@@ -83,7 +83,7 @@ class Report:
 
     def _remember(self, verdict: Verdict, outcome: str) -> None:
         if outcome == "skipped":
-            _count(self._skipped, line(verdict.event_type, 80), "(others)")
+            _count(self._skipped, one_line(verdict.event_type, 80), "(others)")
         elif cause := verdict.cause:
             handlers = ", ".join(dict.fromkeys(each.handler for each in cause.failures))
             _count(self._causes, (cause.error_type, handlers), ("(others)", ""))
@@ -94,13 +94,15 @@ class Report:
         style = self.terminal.style
         parts = [
             style(f"{_words(outcome):13}", fg=_COLOURS.get(outcome, "red"), bold=True),
-            f"{line(verdict.event_type or '(no type)', 80)} {line(verdict.event_id, 80)}",
+            f"{one_line(verdict.event_type or '(no type)', 80)} {one_line(verdict.event_id, 80)}",
             f"attempt {verdict.attempt}",
             self._results(verdict),
         ]
         if verdict.emitted:
-            parts.append("emits " + ", ".join(line(it.event_type, 80) for it in verdict.emitted))
-        explanation = line(self.explain(verdict), 300)
+            parts.append(
+                "emits " + ", ".join(one_line(it.event_type, 80) for it in verdict.emitted)
+            )
+        explanation = one_line(self.explain(verdict), 300)
         if explanation and not verdict.failures:
             parts.append(style(f"[{explanation}]", dim=True))
         lines = ["  ".join(parts)]
@@ -113,7 +115,7 @@ class Report:
     def _failure(self, name: str, error: Exception) -> list[str]:
         if name == NO_HANDLER:
             return [describe(error, 600)]
-        lines = [f"{line(name)}: {describe(error)}"]
+        lines = [f"{one_line(name)}: {describe(error)}"]
         kind = name, type(error), place_of(error)
         if kind not in self._shown_errors and len(self._shown_errors) < _MOST_KINDS:
             self._shown_errors.add(kind)
@@ -131,7 +133,9 @@ class Report:
             result = (
                 "FAILED" if name in failed else "done before" if name in verdict.deduped else "ok"
             )
-            results.append(f"{line(name)} {style(result, fg='red' if name in failed else 'green')}")
+            results.append(
+                f"{one_line(name)} {style(result, fg='red' if name in failed else 'green')}"
+            )
         return ", ".join(results)
 
     def _show_progress(self, expected: int) -> None:
@@ -154,11 +158,14 @@ def _count(counter: Counter[Any], key: object, overflow: object) -> None:
 
 def _row(cause: Cause) -> list[object]:
     if len(cause.failures) > 1:
-        why = [line(f"{it.handler}: {it.error_type}: {it.message}") for it in cause.failures]
+        why = [one_line(f"{it.handler}: {it.error_type}: {it.message}") for it in cause.failures]
     else:
         handlers = [f"{it.handler}: " for it in cause.failures if it.handler != NO_HANDLER]
-        why = [line("".join(handlers) + cause.message)]
-    event_id, event_type = line(cause.event_id, 80), line(cause.event_type or "(no type)", 80)
+        why = [one_line("".join(handlers) + cause.message)]
+    event_id, event_type = (
+        one_line(cause.event_id, 80),
+        one_line(cause.event_type or "(no type)", 80),
+    )
     return [event_id, event_type, cause.attempts, cause.error_type, why]
 
 

@@ -13,17 +13,17 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from ..app.errors import ConfigurationError
+from ..app.events import RawEvent
+from ..app.routes import handlers_of
+from ..app.text import one_line
 from ..brokers import EMULATIONS
 from ..brokers.address import Address
-from ..core.decoding import messages_of
-from ..core.encoding import Message
-from ..core.errors import ConfigurationError
-from ..core.events import RawEvent
-from ..core.routes import handlers_of
-from ..core.text import line
-from ..core.values import Verdict
-from ..emulated import EmulatedRunner
-from ..runner import Observer, Options, Runner
+from ..codec.decoding import messages_of
+from ..codec.encoding import Message
+from ..engine.values import Verdict
+from ..worker.emulated import EmulatedRunner
+from ..worker.runner import Observer, Options, Runner
 from . import options
 from .events_file import read_events
 from .loading import load_app
@@ -182,12 +182,12 @@ class _Observer(Observer):
         report.say(f"{report.terminal.style(runner.manifest.name, bold=True)} on {broker}")
         if runner.dlq:
             group = f" as group {consumer.source.group}" if consumer.source.group else ""
-            report.say(line(f"consuming {consumer.source.name}{group}; DLQ {runner.dlq}", 500))
+            report.say(one_line(f"consuming {consumer.source.name}{group}; DLQ {runner.dlq}", 500))
         types = [name for name, route in runner.manifest.routes.items() if route.handlers]
         if types := types + ["any other type"] * bool(
             handlers_of(RawEvent, runner.manifest.handlers)
         ):
-            report.say(line(f"handling {', '.join(types)}", 500))
+            report.say(one_line(f"handling {', '.join(types)}", 500))
         if is_emulated and not flags.drain:
             report.say("nothing can publish to an emulation: pass --events FILE, or Ctrl-C to stop")
 

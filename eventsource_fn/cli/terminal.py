@@ -14,7 +14,7 @@ from typing import Any, TextIO
 
 import click
 
-from ..core.text import printable
+from ..app.text import printable
 from .tracebacks import user_traceback
 
 _CLIENT_LOGGERS = ("aiokafka", "aiormq", "aio_pika", "pamqp", "botocore", "urllib3")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from ..core.text import line
+from ..app.text import one_line
 
 _HIDDEN = (
     f"{Path(__file__).parents[1]}{os.sep}",
@@ -30,7 +30,7 @@ def user_traceback(error: BaseException) -> str:
     lines = "".join(summary.format()).replace(f'"{Path.cwd()}{os.sep}', '"').rstrip().split("\n")
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["..."]
-    return "\n".join(f"| {line(text, 300)}".rstrip() for text in lines)
+    return "\n".join(f"| {one_line(text, 300)}".rstrip() for text in lines)
 
 
 def place_of(error: BaseException) -> tuple[str, int] | None:

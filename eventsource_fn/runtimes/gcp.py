@@ -8,9 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from ..app.errors import ConfigurationError
 from ..application import App
-from ..core.errors import ConfigurationError
-from ..core.threads import background_loop
+from ..engine.threads import background_loop
 from . import webhook
 from .host import Host
 

@@ -12,16 +12,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from .. import brokers
+from ..app.errors import ConfigurationError
+from ..app.text import one_line
 from ..application import App, manifest_of
 from ..brokers.port import DeadLetterWriter
-from ..core.decide import Rules
-from ..core.dedupe import DedupeStore
-from ..core.errors import ConfigurationError
-from ..core.intake import Intake, Outlets
-from ..core.text import line
-from ..core.threads import ThreadCall
-from ..core.values import Cause, Delivery, Outcome, Publish, Source, Verdict, WriteDeadLetter
-from ..publisher import Publisher
+from ..client.publisher import Publisher
+from ..engine.decide import Rules
+from ..engine.dedupe import DedupeStore
+from ..engine.intake import Intake, Outlets
+from ..engine.threads import ThreadCall
+from ..engine.values import Cause, Delivery, Outcome, Publish, Source, Verdict, WriteDeadLetter
 from ..service import Service
 from ..stores import open_store
 
@@ -44,7 +44,7 @@ class Host:
         self.timeout = _seconds(os.environ[TIMEOUT]) if os.environ.get(TIMEOUT) else timeout
         emit_to = emit_to or os.environ.get(EMIT_TO)
         self._publisher = Publisher(emit_to) if emit_to else None
-        # What plays a platform locally replaces these four.
+        # `run-local --template` and `invoke` replace some of these four.
         self.report: Callable[[Verdict], object] | None = None
         self.publish: Publish | None = self._publisher.publish if self._publisher else None
         self.dead_letter: WriteDeadLetter | None = None
@@ -120,10 +120,12 @@ def _seconds(text: str) -> float:
     with suppress(ValueError):
         if float(text) > 0:
             return float(text)
-    raise ConfigurationError(f"{TIMEOUT} must be a number of seconds, not {line(text)}")
+    raise ConfigurationError(f"{TIMEOUT} must be a number of seconds, not {one_line(text)}")
 
 
 def _log_skipped(verdicts: list[Verdict]) -> None:
     skipped = Counter(each.event_type for each in verdicts if each.outcome is Outcome.SKIPPED)
     if skipped:
-        log.info("skipped: %s", line(", ".join(f"{n} {name}" for name, n in skipped.items()), 1000))
+        log.info(
+            "skipped: %s", one_line(", ".join(f"{n} {name}" for name, n in skipped.items()), 1000)
+        )

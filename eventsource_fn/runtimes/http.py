@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
+from ..app.text import describe
 from ..application import App
-from ..core.text import describe
 from . import webhook
 from .host import Host
 

@@ -10,11 +10,11 @@ from urllib.parse import unquote
 
 import msgspec
 
+from ..app.ids import default_id
+from ..app.text import describe
 from ..brokers.letters import whole_number
-from ..core.encoding import TRACE_HEADERS
-from ..core.ids import default_id
-from ..core.text import describe
-from ..core.values import DONE, Delivery, Source
+from ..codec.encoding import TRACE_HEADERS
+from ..engine.values import DONE, Delivery, Source
 from .host import Host
 
 log = logging.getLogger("eventsource_fn")

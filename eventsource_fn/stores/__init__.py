@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 
+from ..app.errors import ConfigurationError
+from ..app.manifest import Manifest
 from ..brokers import import_with_extra
 from ..brokers.address import Address
-from ..core.dedupe import DedupeStore
-from ..core.errors import ConfigurationError
-from ..core.manifest import Manifest
+from ..engine.dedupe import DedupeStore
 
 VARIABLE = "EVENTSOURCE_FN_DEDUPE_STORE"
 

@@ -10,7 +10,7 @@ from botocore.exceptions import ClientError
 
 from ..brokers.address import Address
 from ..brokers.aws.client import Client
-from ..core.dedupe import Status
+from ..engine.dedupe import Status
 
 _DONE = "done"
 

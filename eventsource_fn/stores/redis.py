@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..brokers.address import Address
 from ..brokers.redis.client import make_client
-from ..core.dedupe import Status
+from ..engine.dedupe import Status
 
 _CLAIM = """
 local holder = redis.call('GET', KEYS[1])

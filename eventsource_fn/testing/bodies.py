@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from ..core.encoding import Message, encode, wrap
-from ..core.events import Event
+from ..app.events import Event
+from ..codec.encoding import Message, encode, wrap
 
 Body = Event | Mapping[str, Any] | str | bytes
 

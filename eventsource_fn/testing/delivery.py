@@ -9,20 +9,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..app.context import Context
+from ..app.errors import ConfigurationError, Failure
+from ..app.events import Event
 from ..application import App, manifest_of
 from ..brokers import EMULATIONS
 from ..brokers.letters import DeadLetter
-from ..core.context import Context
-from ..core.emitting import Outbox
-from ..core.encoding import NO_HEADERS
-from ..core.errors import ConfigurationError, Failure
-from ..core.events import Event
-from ..core.threads import is_in_event_loop
-from ..core.values import Verdict
-from ..emulated import EmulatedRunner
-from ..runner import Observer, Options
-from ..scheduler import WallClock
+from ..codec.emitting import Outbox
+from ..codec.encoding import NO_HEADERS
+from ..engine.threads import is_in_event_loop
+from ..engine.values import Verdict
 from ..service import stand_ins
+from ..worker.emulated import EmulatedRunner
+from ..worker.runner import Observer, Options
+from ..worker.scheduler import WallClock
 from .bodies import Body, message_of
 
 FROM_LIFESPAN: Any = object()

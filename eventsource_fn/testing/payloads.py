@@ -12,7 +12,7 @@ from decimal import Decimal
 from typing import Any
 from urllib.parse import quote_plus
 
-from ..sam.payloads import ACCOUNT, REGION, LambdaContext, Payload, arn_of, sqs_record
+from ..deploy.payloads import ACCOUNT, REGION, LambdaContext, Payload, arn_of, sqs_record
 from .bodies import Body, message_of
 
 

@@ -1,6 +1,7 @@
 """1,000 events through killed workers and restarted servers: none is lost or left behind."""
 
 import asyncio
+import signal
 
 import pytest
 
@@ -72,10 +73,16 @@ async def test_the_server_is_restarted_under_a_worker(bus, workers, request):
     await kill_twice(workers)
     worker = workers.start("--concurrency", "2")
     await until(lambda: len(workers.handled(worker)) >= 30)
-    await asyncio.to_thread(request.getfixturevalue(f"{bus.kind}_server").restart)
+    server = request.getfixturevalue(f"{bus.kind}_server")
+    await asyncio.to_thread(server.stop, signal.SIGTERM)
+    server.stop()
+    try:
+        await until(lambda: "trying again" in worker.log.read_text())
+    finally:
+        await asyncio.to_thread(server.start)
     await until(lambda: len(set(workers.handled())) == 985)
     worker.terminate()
     assert await workers.finish(worker) == 0
-    assert "the broker is back" in worker.log.read_text() or bus.kind == "redis"
+    assert "the broker is back" in worker.log.read_text()
     assert worker.log.read_text().count("trying again until it works") <= 1
     await assert_nothing_lost(bus, workers)

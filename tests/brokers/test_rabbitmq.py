@@ -1,4 +1,5 @@
 import asyncio
+import time
 
 import aio_pika
 import pamqp.header
@@ -89,6 +90,17 @@ async def test_publishing_to_no_queue_fails(bus, has_exchange):
             await publisher.publish(order("e"))
         await bus.join()
         await publisher.publish(order("e"))
+    assert await ready(bus, bus.queue) == 1
+
+
+async def test_a_blocking_publisher_sends_heartbeats_while_it_is_idle(bus):
+    def publish_after_a_pause():
+        with Publisher(f"{bus.url}?heartbeat=1", prefix=bus.prefix) as publisher:
+            time.sleep(4.5)
+            publisher.publish(order("e"))
+
+    await bus.join()
+    await asyncio.to_thread(publish_after_a_pause)
     assert await ready(bus, bus.queue) == 1
 
 

@@ -1,5 +1,6 @@
 import asyncio
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import redis
@@ -186,6 +187,12 @@ def test_the_blocking_publisher(bus):
     with Publisher(f"{bus.url}?prefix={bus.prefix}") as publisher:
         publisher.publish(order("c"))
     assert [fields[b"event_id"] for _, fields in bus.redis.xrange(bus.stream)] == [b"a", b"b", b"c"]
+
+
+def test_threads_share_a_blocking_publisher(bus):
+    with Publisher(bus.url, prefix=bus.prefix) as publisher, ThreadPoolExecutor(8) as pool:
+        list(pool.map(publisher.publish, (order(str(n)) for n in range(200))))
+    assert bus.redis.xlen(bus.stream) == 200
 
 
 async def test_a_source_cannot_be_the_dlq(bus):

@@ -3,15 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from eventsource_fn.core.decide import (
-    Attempt,
-    Rules,
-    decide,
-    first_attempt,
-    is_for_another_group,
-    must_run_alone,
-)
-from eventsource_fn.core.errors import (
+from eventsource_fn.app.errors import (
     NO_HANDLER,
     ClaimedElsewhereError,
     DeserializationError,
@@ -19,8 +11,16 @@ from eventsource_fn.core.errors import (
     PermanentError,
     ProcessCrashError,
 )
-from eventsource_fn.core.policy import RetryPolicy
-from eventsource_fn.core.values import MEMORY, Delivery, HandlerResult, Source
+from eventsource_fn.app.policy import RetryPolicy
+from eventsource_fn.engine.decide import (
+    Attempt,
+    Rules,
+    decide,
+    first_attempt,
+    is_for_another_group,
+    must_run_alone,
+)
+from eventsource_fn.engine.values import MEMORY, Delivery, HandlerResult, Source
 
 QUEUE = Source(system="queue")
 BUS = Source(system="bus", group="orders", shared=True)

@@ -8,7 +8,7 @@ import azure.functions as func
 import pytest
 
 from eventsource_fn import App, HandlerDispatchError, Tick
-from eventsource_fn.core.schedules import Schedule
+from eventsource_fn.app.schedules import Schedule
 from eventsource_fn.runtimes.azure.timer import Timer
 from tests.support import ROOT
 from tests.support.buses import Bus

@@ -9,9 +9,9 @@ from typing import Any
 import boto3
 from botocore.config import Config
 
-from ...core.errors import BrokerError, ConfigurationError
-from ...core.policy import backoff
-from ...core.threads import in_thread
+from ...app.errors import BrokerError, ConfigurationError
+from ...app.policy import backoff
+from ...engine.threads import in_thread
 from ..address import Address
 from ..port import CONNECT_TIMEOUT
 from .wire import Entry

@@ -7,8 +7,8 @@ import logging
 import math
 from collections.abc import Iterable, Sequence
 
-from ...core.errors import ConfigurationError
-from ...core.values import Delivery
+from ...app.errors import ConfigurationError
+from ...engine.values import Delivery
 from ..port import Consumer, Leases, Redelivers, Settings
 from . import wire
 from .sender import SqsSender

@@ -8,8 +8,8 @@ from collections.abc import AsyncGenerator, Sequence
 from datetime import UTC, datetime
 from itertools import islice
 
-from ...core.errors import ConfigurationError
-from ...core.text import line
+from ...app.errors import ConfigurationError
+from ...app.text import one_line
 from ..letters import DeadLetter
 from ..port import DeadLetterBrowser, Settings
 from . import wire
@@ -86,7 +86,7 @@ class SqsDeadLetters(SqsSender, DeadLetterBrowser):
             return True
         if origin not in self._other_queues:
             self._other_queues.add(origin)
-            log.info("leaving out the dead letters that came from the queue %s", line(origin))
+            log.info("leaving out the dead letters that came from the queue %s", one_line(origin))
         return False
 
     def _is_back(self, letter: DeadLetter) -> bool:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ...core.clock import FastForward
-from ...core.encoding import Message
-from ...core.values import Cause, Delivery
+from ...codec.encoding import Message
+from ...engine.clock import FastForward
+from ...engine.values import Cause, Delivery
 from ..emulation import Emulation
 from ..port import DeadLetterWriter, Redelivers, Settings
 from . import wire

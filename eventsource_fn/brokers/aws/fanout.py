@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
-from ...core.encoding import TRACE_HEADERS, Message
-from ...core.errors import BrokerError
+from ...app.errors import BrokerError
+from ...codec.encoding import TRACE_HEADERS, Message
 from ..port import Sender, Settings
 from . import wire
 from .client import Client

@@ -8,9 +8,9 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from ...core.encoding import Message
-from ...core.errors import BrokerError
-from ...core.values import Cause, Delivery
+from ...app.errors import BrokerError
+from ...codec.encoding import Message
+from ...engine.values import Cause, Delivery
 from ..port import DeadLetterWriter, Sender, Settings
 from . import wire
 from .client import Client, chunks
@@ -116,6 +116,6 @@ class SqsSender(Sender, DeadLetterWriter):
                 for _, error in await self.client.batch(
                     operation, "Entries", entries, QueueUrl=url
                 ):
-                    # Our fault means a stale handle: the message has been delivered again.
+                    # SenderFault here means that the handle is stale, which no retry can mend.
                     if not error.get("SenderFault"):
                         raise BrokerError(f"{self.address} failed a request: {error.get('Code')}")

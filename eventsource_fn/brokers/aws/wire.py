@@ -13,10 +13,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ...core.encoding import TRACE_HEADERS, Message
-from ...core.ids import derived_id
-from ...core.text import printable
-from ...core.values import Cause, Delivery, Source
+from ...app.ids import derived_id
+from ...app.text import printable
+from ...codec.encoding import TRACE_HEADERS, Message
+from ...engine.values import Cause, Delivery, Source
 from ..letters import DeadLetter, as_text, cause_fields, read_letter, whole_number
 
 Entry = dict[str, Any]
@@ -55,7 +55,7 @@ def name_of(arn: str) -> str:
 
 
 def source_of(name: str) -> Source:
-    # Sent back to a FIFO queue, those waiting behind a failure would use up their receives.
+    # FIFO retries in place: giving a failure back would cost those behind it a receive each.
     is_fifo = name.endswith(".fifo")
     return Source(system="aws_sqs", name=name, ordered=is_fifo, retry_in_place=is_fifo)
 
@@ -137,7 +137,7 @@ def letter_of(queue: str, message: Entry) -> DeadLetter:
 
 def replay_entry(letter: DeadLetter, is_fifo: bool) -> Entry:
     received = letter.receipt
-    # A new message has a new id, so name the event's own, for a body that does not.
+    # The replay gets a new message id, so the event's id travels in an attribute.
     wanted = _attributes({"event_id": letter.event_id})
     original = {k: v for k, v in received.attributes.items() if _is_attribute_name(k)}
     ranked = sorted(original.items(), key=lambda item: item[0] not in _SENT_HEADERS)

@@ -11,8 +11,8 @@ from typing import Any
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import CommitFailedError, IllegalStateError, KafkaError
 
-from ...core.errors import ConfigurationError
-from ...core.values import Delivery
+from ...app.errors import ConfigurationError
+from ...engine.values import Delivery
 from ..port import CONNECT_TIMEOUT, Consumer, Settings
 from . import wire
 from .offsets import CAPACITY, Offsets

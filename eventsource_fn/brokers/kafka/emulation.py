@@ -6,9 +6,9 @@ import zlib
 from collections import deque
 from collections.abc import Sequence
 
-from ...core.clock import FastForward
-from ...core.encoding import Message
-from ...core.values import Cause, Delivery
+from ...codec.encoding import Message
+from ...engine.clock import FastForward
+from ...engine.values import Cause, Delivery
 from ..emulation import Emulation
 from ..port import DeadLetterWriter, Settings
 from . import wire

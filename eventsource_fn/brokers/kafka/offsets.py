@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from ...core.values import Delivery
+from ...engine.values import Delivery
 
 # A partition pauses at either bound, which keeps memory flat while one key fails.
 _MOST_OPEN = 1_000

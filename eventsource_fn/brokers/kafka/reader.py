@@ -16,7 +16,7 @@ from aiokafka.errors import (
     UnsupportedCodecError,
 )
 
-from ...core.text import describe
+from ...app.text import describe
 from .offsets import Offsets
 
 log = logging.getLogger("eventsource_fn")

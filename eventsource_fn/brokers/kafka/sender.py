@@ -11,10 +11,10 @@ from aiokafka import AIOKafkaProducer
 from aiokafka.conn import collect_hosts, create_conn
 from aiokafka.errors import KafkaConnectionError, MessageSizeTooLargeError
 
-from ...core.encoding import Message
-from ...core.errors import BrokerError, ConfigurationError
-from ...core.limits import MAX_BYTES
-from ...core.values import Cause, Delivery
+from ...app.errors import BrokerError, ConfigurationError
+from ...codec.encoding import Message
+from ...codec.limits import MAX_BYTES
+from ...engine.values import Cause, Delivery
 from ..address import TLS_OPTIONS, Address
 from ..port import CONNECT_TIMEOUT, SEND_TIMEOUT, DeadLetterWriter, Sender, Settings
 from . import wire

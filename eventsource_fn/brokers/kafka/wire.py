@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from ...core.encoding import Message
-from ...core.values import REPLAY_GROUP, Cause, Delivery, Source
+from ...codec.encoding import Message
+from ...engine.values import REPLAY_GROUP, Cause, Delivery, Source
 from ..letters import DeadLetter, as_text, cause_fields, read_letter, whole_number
 from ..port import Settings
 

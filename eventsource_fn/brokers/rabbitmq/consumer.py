@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from ...core.errors import BrokerError
-from ...core.values import Delivery
+from ...app.errors import BrokerError
+from ...engine.values import Delivery
 from ..port import Consumer, Redelivers, Settings
 from . import wire
 from .link import Link, parcel_from
@@ -26,7 +26,7 @@ class RabbitConsumer(RabbitSender, Consumer, Redelivers):
         super().__init__(settings)
         self.source, self.dlq = self.names.source, self.names.dlq
         self.capacity = min(settings.prefetch, 65535)
-        # Apart from publishing: a broker short of memory stops reading from publishers.
+        # A connection of its own, since a broker that is short of memory blocks any that publishes.
         self._inbound = Link(settings.address)
         self._channel: Any = None
         self._arrived: deque[Delivery] = deque()

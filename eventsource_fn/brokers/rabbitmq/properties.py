@@ -8,7 +8,7 @@ from typing import Any
 from pamqp import decode
 from pamqp.commands import Basic
 
-from ...core.text import clip
+from ...app.text import clip
 from ..letters import as_text
 from . import wire
 

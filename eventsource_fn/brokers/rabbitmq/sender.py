@@ -9,9 +9,9 @@ from weakref import WeakValueDictionary
 
 from aio_pika.exceptions import ChannelNotFoundEntity, PublishError
 
-from ...core.encoding import Message
-from ...core.errors import BrokerError
-from ...core.values import Cause, Delivery
+from ...app.errors import BrokerError
+from ...codec.encoding import Message
+from ...engine.values import Cause, Delivery
 from ..port import DeadLetterWriter, Sender, Settings
 from . import wire
 from .link import Link

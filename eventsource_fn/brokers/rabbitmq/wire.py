@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
-from ...core.encoding import Message
-from ...core.ids import derived_id
-from ...core.text import clip
-from ...core.values import Cause, Delivery, Source
+from ...app.ids import derived_id
+from ...app.text import clip
+from ...codec.encoding import Message
+from ...engine.values import Cause, Delivery, Source
 from ..letters import DeadLetter, as_text, cause_fields, read_letter, whole_number
 from ..port import Settings
 

@@ -9,7 +9,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as RedisConnectionError
 
-from ...core.errors import ConfigurationError
+from ...app.errors import ConfigurationError
 from ..address import TLS_OPTIONS, Address
 from ..port import CONNECT_TIMEOUT, SEND_TIMEOUT
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from redis.exceptions import ResponseError
 
-from ...core.values import Delivery
+from ...engine.values import Delivery
 from ..port import Consumer, CountsCrashes, Leases, Redelivers, Settings
 from . import scripts, wire
 from .client import pairs
@@ -143,7 +143,7 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes):
         found: list[Delivery] = []
         for stream in self.names.sources:
             found += await self._reclaim(stream, limit - len(found))
-        # Only now: had a later stream failed, these would be held but never handed over.
+        # Held only once every stream has answered, or an error would leave them held but not run.
         for delivery in found:
             self._held[delivery.origin][delivery.id] = delivery
         if len(found) == limit:

@@ -17,7 +17,7 @@ class RedisDeadLetters(RedisSender, DeadLetterBrowser):
     async def scan(self) -> AsyncGenerator[list[DeadLetter]]:
         dlq, call = self.names.dlq, self.redis.execute_command
         with self.address.failing_to(f"read {dlq} on"):
-            # Replayed events that fail again arrive behind this one.
+            # The scan ends here, or it would meet the replayed events that fail again.
             last = await call("XREVRANGE", dlq, "+", "-", "COUNT", 1)
             start = b"-"
             while last and (
@@ -33,7 +33,7 @@ class RedisDeadLetters(RedisSender, DeadLetterBrowser):
             for letter in letters:
                 stream = letter.headers.get("dlq_original_stream", self.destination)
                 if not letter.group:
-                    # Such a letter is every group's, so a mistyped name would take it for nobody.
+                    # Fails if there is no such group: a typo would replay the letter to nobody.
                     await self.redis.execute_command("XPENDING", stream, group)
                 entry_id = letter.headers.get("original_message_id")
                 if not (

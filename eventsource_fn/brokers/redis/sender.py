@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 
-from ...core.encoding import Message
-from ...core.values import Cause, Delivery
+from ...codec.encoding import Message
+from ...engine.values import Cause, Delivery
 from ..port import CONNECT_TIMEOUT, DeadLetterWriter, Sender, Settings
 from . import wire
 from .client import make_client

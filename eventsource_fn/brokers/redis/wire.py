@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from datetime import UTC, datetime
 
-from ...core.encoding import Message
-from ...core.values import REPLAY_GROUP, Cause, Delivery, Source
+from ...codec.encoding import Message
+from ...engine.values import REPLAY_GROUP, Cause, Delivery, Source
 from ..letters import DeadLetter, as_text, cause_fields, read_letter
 from ..port import Settings
 
@@ -57,7 +57,7 @@ def dead_letter_fields(delivery: Delivery, cause: Cause, group: str) -> Fields:
     if not isinstance(delivery.receipt, dict):  # It came from another source.
         return {**_encoded(dict(delivery.headers)), b"payload": delivery.body or b"", **added}
     added |= {_ORIGINAL_ID: delivery.id.encode(), b"dlq_original_stream": delivery.origin.encode()}
-    # Where an entry's fields are the event, they may have any name.
+    # An entry with no payload has the event's own fields, whose names may clash with ours.
     hidden = {b"dlq_shadowed_" + k: v for k, v in delivery.receipt.items() if k in added}
     return {**delivery.receipt, **hidden, **added}
 

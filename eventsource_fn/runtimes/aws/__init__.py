@@ -9,10 +9,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ...app.errors import ConfigurationError, ServiceError
 from ...application import App
-from ...core.aws_events import DynamoDBChange, S3Event, S3ObjectCreated, S3ObjectRemoved
-from ...core.errors import ConfigurationError, ServiceError
-from ...core.values import DONE, Verdict, raise_unless_done
+from ...codec.aws_events import DynamoDBChange, S3Event, S3ObjectCreated, S3ObjectRemoved
+from ...engine.values import DONE, Verdict, raise_unless_done
 from ..host import Host
 from .triggers import Batch, UnknownPayloadError, names_no_type, recognise
 

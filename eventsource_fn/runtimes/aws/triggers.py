@@ -10,12 +10,12 @@ from typing import Any
 
 import msgspec
 
+from ...app.ids import derived_id
+from ...app.text import describe, one_line
 from ...brokers.aws.wire import Received, headers_of, name_of
 from ...brokers.letters import as_text
-from ...core.encoding import NO_HEADERS
-from ...core.ids import derived_id
-from ...core.text import describe, line
-from ...core.values import Delivery, Source
+from ...codec.encoding import NO_HEADERS
+from ...engine.values import Delivery, Source
 
 Record = dict[str, Any]
 
@@ -68,7 +68,9 @@ def _trigger_of(payload: Record) -> tuple[str, Callable[[Record, str], Batch] | 
         case _:
             return "", None
     if name not in _TRIGGERS:
-        label = "Amazon MQ for ActiveMQ" if name == "aws:mq" else f"the event source {line(name)}"
+        label = (
+            "Amazon MQ for ActiveMQ" if name == "aws:mq" else f"the event source {one_line(name)}"
+        )
         raise _unknown(f"{label} is not supported")
     return name, _TRIGGERS[name]
 
@@ -79,7 +81,7 @@ def _unknown(problem: str) -> UnknownPayloadError:
 
 def names_no_type(payload: Record) -> UnknownPayloadError:
     return _unknown(
-        f"the payload, with the keys {line(', '.join(map(str, payload)))}, names no type"
+        f"the payload, with the keys {one_line(', '.join(map(str, payload)))}, names no type"
     )
 
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, List  # noqa: UP035
 
+from ...app.events import tick_of
 from ...application import App, manifest_of
 from ...brokers import import_with_extra
 from ...brokers.letters import as_text
-from ...core.encoding import encode
-from ...core.events import tick_of
-from ...core.values import Delivery, Source, raise_unless_done
+from ...codec.encoding import encode
+from ...engine.values import Delivery, Source, raise_unless_done
 from ..host import Host
 from .timer import Timer
 

@@ -6,10 +6,10 @@ import os
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import TYPE_CHECKING
 
-from ...core.ticks import EARLY
+from ...codec.ticks import EARLY
 
 if TYPE_CHECKING:
-    from ...core.schedules import Schedule
+    from ...app.schedules import Schedule
 
 _SECOND = timedelta(seconds=1)
 

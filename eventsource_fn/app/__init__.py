@@ -1,0 +1,1 @@
+"""What users write against: events, handlers, the context and errors. No I/O."""

@@ -1,0 +1,109 @@
+"""The exceptions that users raise, catch or find in dead letters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .text import describe, one_line
+
+Failure = tuple[str, Exception]
+
+# Stands for the handler's name when a message failed before or outside any handler.
+NO_HANDLER = "<message>"
+
+# Platforms keep only the first 1 KB of an error's text.
+_SUMMARY_BYTES = 1000
+
+
+class PermanentError(Exception):
+    """Raise this from a handler when trying again cannot help."""
+
+
+class DeserializationError(PermanentError):
+    """The message cannot be decoded, or names no type."""
+
+
+class NoHandlerError(PermanentError):
+    """The message was addressed to this app, which has no handler for its type."""
+
+
+class ProcessCrashError(PermanentError):
+    """The process died while this message was the only one running."""
+
+
+class HandlerAbortedError(Exception):
+    """A handler raised something that is no `Exception`, such as `SystemExit`."""
+
+
+class UnfinishedError(Exception):
+    """The function's deadline came before this message was handled."""
+
+
+class ClaimedElsewhereError(Exception):
+    """Another worker is running this `dedupe` handler for the same key."""
+
+
+class ConfigurationError(ValueError):
+    """The app, a URL or a variable is set up wrongly. The text says how to mend it."""
+
+
+class ServiceError(Exception):
+    """The process cannot go on handling events. Nothing that it holds is acknowledged."""
+
+
+class BrokerError(Exception):
+    """A server could not be reached, or did not confirm a write."""
+
+
+class HandlerDispatchError(ExceptionGroup[Exception]):
+    """Every failure of one delivery or invocation; `failures` pairs each with its handler."""
+
+    failures: list[Failure]
+
+    def __new__(cls, failures: Iterable[Failure]) -> HandlerDispatchError:
+        pairs = list(failures)
+        self = super().__new__(cls, _summary(pairs), [error for _, error in pairs])
+        self.failures = pairs
+        return self
+
+    def __init__(self, failures: Iterable[Failure]) -> None:
+        super().__init__(self.message, self.exceptions)
+
+    def __str__(self) -> str:
+        return self.message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.failures,)
+
+    def derive(self, excs: Sequence[Exception]) -> HandlerDispatchError:  # type: ignore[override]
+        # `except*` rebuilds nested groups, so only their leaves keep their identity.
+        names = {id(leaf): name for name, error in self.failures for leaf in leaves_of(error)}
+        return HandlerDispatchError(
+            (names.get(id(leaves_of(error)[0]), NO_HANDLER), error) for error in excs
+        )
+
+
+def is_permanent(error: Exception) -> bool:
+    """True also for a task group in which every task failed permanently."""
+    return all(isinstance(leaf, PermanentError) for leaf in leaves_of(error))
+
+
+def leaves_of(error: Exception) -> list[Exception]:
+    if isinstance(error, ExceptionGroup):
+        return [leaf for child in error.exceptions for leaf in leaves_of(child)]
+    return [error]
+
+
+def _summary(failures: list[Failure]) -> str:
+    # In a batch the same handler fails the same way many times; one mention is enough.
+    distinct: dict[tuple[str, type], Exception] = {}
+    for name, error in failures:
+        distinct.setdefault((name, type(error)), error)
+    lead = f"{len(failures)} handler failure{'' if len(failures) == 1 else 's'}: "
+    share = max((_SUMMARY_BYTES - len(lead)) // max(len(distinct), 1) - 2, 24)
+    parts = (
+        one_line(f"{name}: {describe(error, share)}", share)
+        for (name, _), error in distinct.items()
+    )
+    return one_line(lead + "; ".join(parts), _SUMMARY_BYTES)

@@ -1,0 +1,1 @@
+"""What a program calls to publish events, and to recover dead letters."""

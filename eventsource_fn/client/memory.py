@@ -1,0 +1,15 @@
+"""A bus with no broker."""
+
+from ..app.events import Event
+from ..application import App
+
+
+class InMemoryEventBus:
+    """Runs an app's handlers in this process. Failures are logged, never raised or retried."""
+
+    def __init__(self, app: App) -> None:
+        self._app = app
+
+    async def publish(self, *events: Event) -> None:
+        """Returns when these events, and those that their handlers emit, have been handled."""
+        await self._app._in_process.publish(events)

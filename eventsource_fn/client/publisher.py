@@ -1,0 +1,104 @@
+"""Publish events to a broker."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from itertools import islice
+from typing import Any, Self
+
+from .. import brokers
+from ..app.events import Event
+from ..brokers.port import Sender
+from ..codec.encoding import Message, encode
+from ..engine import telemetry
+from ..engine.threads import background_loop, is_in_event_loop
+
+_BATCH = 500
+
+
+class Publisher:
+    """`async with Publisher(url) as p: await p.publish(event)`, or in a script, blocking,
+    `with Publisher(url) as p: p.publish(event)`.
+    """
+
+    def __init__(self, url: str, *, prefix: str | None = None) -> None:
+        self._settings = brokers.settings_for(url, prefix)
+        brokers.check_sender(self._settings)
+        self._sender: Sender | None = None
+        self._pid = 0  # of the process that made `_sender`
+
+    def __repr__(self) -> str:
+        return f"Publisher({str(self._settings.address)!r})"
+
+    async def publish(self, *events: Event) -> None:
+        """Return once the broker has confirmed every event; raise `BrokerError` if it has not."""
+        await publish_with(self._connection(), *events)
+
+    async def close(self) -> None:
+        sender, self._sender = self._sender, None
+        if sender and self._pid == os.getpid():
+            await sender.close()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._connection().connect()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __enter__(self) -> BlockingPublisher:
+        _block_on(self.__aenter__)
+        return BlockingPublisher(self)
+
+    def __exit__(self, *_: object) -> None:
+        _block_on(self.close)
+
+    def _connection(self) -> Sender:
+        # After a fork, the parent's connection is the parent's alone.
+        if self._sender is None or self._pid != os.getpid():
+            self._sender, self._pid = brokers.make_sender(self._settings), os.getpid()
+        return self._sender
+
+
+class BlockingPublisher:
+    """What `with Publisher(url)` gives. Any number of threads may share it."""
+
+    def __init__(self, publisher: Publisher) -> None:
+        self._publisher = publisher
+
+    def publish(self, *events: Event) -> None:
+        """Return once the broker has confirmed every event; raise `BrokerError` if it has not."""
+        _block_on(lambda: self._publisher.publish(*events))
+
+
+def _block_on(function: Callable[[], Coroutine[Any, Any, object]]) -> None:
+    """On a loop that keeps running between calls, so that the connection's heartbeats go on."""
+    if is_in_event_loop():
+        raise RuntimeError("in async code, use `async with Publisher(url)`")
+    future = asyncio.run_coroutine_threadsafe(function(), background_loop())
+    try:
+        future.result()
+    finally:
+        future.cancel()  # after Ctrl-C
+
+
+async def publish_with(sender: Sender, *events: Event) -> None:
+    messages = [encode(event) for event in events]  # All of them, before any is sent.
+    if events:
+        with telemetry.publishing(sender.system, sender.destination, list(events)) as trace:
+            if trace:
+                messages = [Message(m.body, {**m.headers, **trace}, m.key) for m in messages]
+            for batch in batches(messages):
+                await sender.send(batch)
+
+
+def batches(messages: Iterable[Message]) -> Iterator[list[Message]]:
+    source = iter(messages)
+    while batch := list(islice(source, _BATCH)):
+        yield batch

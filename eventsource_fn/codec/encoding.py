@@ -1,0 +1,91 @@
+"""Turn events, or lines of an events file, into messages."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from types import MappingProxyType
+from typing import Any
+
+import msgspec
+
+from ..app.errors import DeserializationError
+from ..app.events import DomainEvent, Event, RawEvent
+from ..app.text import clip
+from .limits import check_limits
+
+NO_HEADERS: Mapping[str, str] = MappingProxyType({})
+TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
+
+# eventsource-py reads these from the transport, not from the body.
+_DOMAIN_HEADERS = (
+    "aggregate_id",
+    "aggregate_type",
+    "aggregate_version",
+    "correlation_id",
+    "tenant_id",
+    "causation_id",
+    "actor_id",
+)
+_HEADER_BYTES = 255  # AMQP's limit for a message id
+
+
+class Message(msgspec.Struct, frozen=True):
+    """An encoded event on its way to a broker."""
+
+    body: bytes
+    headers: Mapping[str, str] = NO_HEADERS
+    key: str | None = None
+
+
+def encode(event: Event) -> Message:
+    """Raises `ValueError` for an event that no consumer could decode."""
+    if not isinstance(event, Event):
+        raise TypeError(f"expected an Event, not {type(event).__name__}")
+    try:
+        body = msgspec.json.encode(_flatten(event) if isinstance(event, RawEvent) else event)
+        check_limits(body)
+        if not isinstance(event, RawEvent):
+            # Constructing a struct checks no types.
+            event = msgspec.json.decode(body, type=type(event), strict=False)
+    except (TypeError, NameError, ValueError, RecursionError, DeserializationError) as error:
+        raise ValueError(f"cannot publish this {event.event_type}: {error}") from None
+    fields = {
+        "event_id": event.event_id,
+        "event_type": event.event_type,
+        "occurred_at": event.occurred_at.isoformat(),
+    }
+    if isinstance(event, DomainEvent):
+        fields |= {name: getattr(event, name) for name in _DOMAIN_HEADERS}
+    key = event.ordering_key
+    return Message(body, _headers(fields), None if key is None else str(key))
+
+
+def wrap(body: bytes, key_field: str = "aggregate_id") -> Message:
+    """A message for a body as it stands, valid event or not."""
+    fields: dict[str, Any] = {}
+    with suppress(ValueError, RecursionError):
+        fields = msgspec.json.decode(body, type=dict[str, Any])
+    named = {
+        # A random id if it has none: two equal lines must not look like one that came twice.
+        "event_id": fields.get("event_id") or fields.get("eventId") or uuid.uuid4(),
+        "event_type": fields.get("event_type") or fields.get("eventType"),
+        **{name: fields.get(name) for name in ("occurred_at", *_DOMAIN_HEADERS)},
+    }
+    key = fields.get(key_field)
+    return Message(body, _headers(named), None if key is None else str(key))
+
+
+def _headers(fields: Mapping[str, object]) -> dict[str, str]:
+    return {
+        name: clip(str(value), _HEADER_BYTES)
+        for name, value in fields.items()
+        if isinstance(value, str | int | uuid.UUID)
+    }
+
+
+def _flatten(event: RawEvent) -> dict[str, Any]:
+    data = event.data if isinstance(event.data, Mapping) else {"data": event.data}
+    envelope = {"event_type": event.event_type, "event_id": event.event_id}
+    return {**envelope, "occurred_at": event.occurred_at, **data, **envelope}

@@ -1,0 +1,71 @@
+"""Decode JSON into `Event` classes, which are msgspec structs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+from msgspec.structs import force_setattr
+
+from ..app.errors import ConfigurationError
+from ..app.events import UNNAMED, Event, wire_field, wire_name
+from ..app.ids import default_id
+from .lenient import respell
+
+
+class StructAdapter:
+    def __init__(self, cls: type[Event]) -> None:
+        self._cls = cls
+        self.type_field = str(cls.__struct_config__.tag_field)
+        self.id_field = wire_field(cls, "event_id")
+        try:
+            self._decode = msgspec.json.Decoder(cls, strict=False).decode
+            _refuse_unknown_types(msgspec.inspect.type_info(cls), set())
+        except (TypeError, NameError) as error:
+            raise ConfigurationError(f"{cls.__name__} cannot be decoded: {error}") from None
+
+    def build(
+        self, given: Mapping[str, msgspec.Raw], event_id: str, sent_at: Callable[[], datetime]
+    ) -> Event:
+        cls = self._cls
+        fields: dict[str, Any] = {**given, self.type_field: wire_name(cls), self.id_field: event_id}
+        time_field = wire_field(cls, "occurred_at")
+        if bytes(fields.get(time_field, b"null")) == b"null":
+            fields[time_field] = sent_at()
+        body = msgspec.json.encode(fields)
+        try:
+            event = self._decode(body)
+        except msgspec.ValidationError:
+            event = self._decode(respell(body, cls))
+        if not event.occurred_at.tzinfo:
+            force_setattr(event, "occurred_at", event.occurred_at.replace(tzinfo=UTC))
+        return event
+
+
+def union_decoder(classes: Iterable[type[Event]]) -> Callable[[bytes], Event]:
+    """Finds the class and decodes in one pass, for those classes whose default id is random."""
+    ours = [cls for cls in classes if msgspec.structs.fields(cls)[0].default_factory is default_id]
+    tag_field = ours[0].__struct_config__.tag_field if ours else None
+    # With a single class, msgspec would accept a message that names no type.
+    union: Any = msgspec.defstruct("Nothing", [], tag=UNNAMED, tag_field=tag_field)
+    for cls in ours:
+        if cls.__struct_config__.tag_field == tag_field:
+            union |= cls
+    return msgspec.json.Decoder(union, strict=False).decode
+
+
+def _refuse_unknown_types(info: object, seen: set[int]) -> None:
+    """msgspec accepts any class as a field's type, and then refuses every value for it."""
+    if isinstance(info, msgspec.inspect.CustomType) and info.cls is not object:
+        raise TypeError(
+            f"a field has the type {info.cls.__name__}; use a JSON type, a msgspec.Struct "
+            "or a dataclass"
+        )
+    if isinstance(info, tuple):
+        for part in info:
+            _refuse_unknown_types(part, seen)
+    elif isinstance(info, msgspec.inspect.Type | msgspec.inspect.Field) and id(info) not in seen:
+        seen.add(id(info))
+        _refuse_unknown_types(msgspec.structs.astuple(info), seen)

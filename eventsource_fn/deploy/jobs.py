@@ -1,0 +1,122 @@
+"""Compare an app's jobs with a template's schedules."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
+from ..app.events import Tick, wire_name
+from ..app.manifest import Manifest
+from ..app.schedules import Schedule
+from ..codec.ticks import choose_job
+from .cron import from_aws, to_aws
+from .findings import Finding, UnresolvedError, known
+from .template import dig, text_of
+from .triggers import Trigger
+
+_UTC_NAMES = ("UTC", "Etc/UTC")
+
+
+def check_jobs(app: Manifest, function: str, triggers: list[Trigger]) -> Iterator[Finding]:
+    unscheduled = dict(app.schedules)
+    is_certain = not any(each.function.template.macros for each in triggers)
+    for trigger in (each for each in triggers if each.kind == "schedule"):
+        try:
+            job = _job_of(app, trigger)
+            if job and job in app.schedules:
+                unscheduled.pop(job, None)
+                yield from _compare(trigger, job, app.schedules[job])
+            elif job is not None:
+                named = (
+                    f"the job {job}, which the app does not have" if job else "no job of the app"
+                )
+                fix = f"remove it, or give it the Input {_input('NAME')}"
+                yield Finding("loss", trigger.name, f"it runs {named}, so every tick fails", fix)
+        except UnresolvedError as error:
+            is_certain = False
+            yield error.finding(trigger.name)
+    for job, schedule in unscheduled.items():
+        yield Finding(
+            "loss" if is_certain else "unchecked",
+            function,
+            f"the job {job} has no schedule, so it never runs",
+            f"add a ScheduleV2 event with {_settings(schedule)} and the Input {_input(job)}",
+        )
+
+
+def _job_of(app: Manifest, trigger: Trigger) -> str | None:
+    """By the rules of the running function. Empty if none matches; None if it sends an event."""
+    if text := known(dig(trigger.properties, "Input"), "its Input"):
+        with suppress(ValueError, AttributeError):
+            body = json.loads(text_of(text))
+            if body.get("event_type") == wire_name(Tick):
+                return str(body.get("job", ""))
+            if body.get("event_type") or body.get("eventType"):
+                return None
+        return ""
+    if "Scheduled Event" in app.routes:
+        return None
+    name = known(dig(trigger.properties, "Name"), "its Name") or trigger.name
+    fields = from_aws(_expression(trigger))
+    same = [job for job, schedule in app.schedules.items() if schedule.fields() == fields]
+    return choose_job(list(app.schedules), text_of(name), same) or ""
+
+
+def _expression(trigger: Trigger) -> str:
+    properties = trigger.properties
+    return text_of(
+        known(dig(properties, "ScheduleExpression") or dig(properties, "Schedule"), "its cron")
+    )
+
+
+def _compare(trigger: Trigger, job: str, schedule: Schedule) -> Iterator[Finding]:
+    expression = _expression(trigger)
+    zone = text_of(
+        known(dig(trigger.properties, "ScheduleExpressionTimezone"), "its zone") or "UTC"
+    )
+    is_same_zone = zone == schedule.timezone or {zone, schedule.timezone} <= set(_UTC_NAMES)
+    if from_aws(expression) != schedule.fields() or not is_same_zone:
+        yield Finding(
+            "loss",
+            trigger.name,
+            f"it fires at {expression} in {zone}, but the job {job} is due at "
+            f"'{schedule.cron}' in {schedule.timezone}",
+            f"use a ScheduleV2 event with {_settings(schedule)}",
+        )
+    elif skipped := _tick_in_gap(schedule):
+        problem = (
+            f"AWS skips the tick of {skipped:%Y-%m-%d}, whose time the clock change leaves out"
+        )
+        yield Finding("note", trigger.name, problem, f"move {job} to another hour")
+    if not trigger.is_scheduler and "<aws.scheduler." in str(dig(trigger.properties, "Input")):
+        problem = "a rule does not fill in Scheduler's placeholders, so every tick fails"
+        yield Finding("loss", trigger.name, problem, "use a ScheduleV2 event")
+    states = [text_of(known(dig(trigger.properties, key), key)) for key in ("State", "Enabled")]
+    if not trigger.is_on or {"DISABLED", "false"}.intersection(states):
+        yield Finding("loss", trigger.name, f"it is switched off, so {job} never runs", "enable it")
+
+
+def _tick_in_gap(schedule: Schedule) -> datetime | None:
+    fields, today = schedule.fields(), datetime.now(UTC)
+    for day in (today + timedelta(days=n) for n in range(366)):
+        end = day + timedelta(days=1)
+        if day.astimezone(schedule.zone).utcoffset() != end.astimezone(schedule.zone).utcoffset():
+            while (day := schedule.after(day)) <= end:
+                local = day.astimezone(schedule.zone)
+                if local.hour not in fields.hours or local.minute not in fields.minutes:
+                    return local
+    return None
+
+
+def _settings(schedule: Schedule) -> str:
+    expression = to_aws(schedule.fields())
+    if expression is None:
+        return f"a simpler cron in the code as well: AWS has no form for '{schedule.cron}'"
+    return f"ScheduleExpression: {expression}, ScheduleExpressionTimezone: {schedule.timezone}"
+
+
+def _input(job: str) -> str:
+    instant = "<aws.scheduler.scheduled-time>"
+    return json.dumps({"event_type": wire_name(Tick), "job": job, "scheduled_at": instant})

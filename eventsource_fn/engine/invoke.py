@@ -1,0 +1,170 @@
+"""Call one handler, through a chain of just the steps that it needs."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from ..app.context import Context
+from ..app.errors import ClaimedElsewhereError, ConfigurationError
+from ..app.handlers import Handler
+from ..app.ids import derived_id
+from ..app.lifespan import Lifespan
+from ..app.manifest import Manifest
+from ..app.text import one_line
+from ..codec.emitting import Outbox
+from .calls import Call
+from .dedupe import Claim, DedupeStore
+from .frames import forget_frames
+from .tasks import Tasks
+from .threads import ThreadCall
+from .values import HandlerResult
+from .watchdog import Watchdog
+
+Run = Callable[[Call, tuple[Any, ...]], Awaitable[object]]  # the function, given its arguments
+Step = Callable[[Call], Awaitable[HandlerResult]]
+
+
+class Invoker:
+    def __init__(
+        self,
+        manifest: Manifest,
+        states: Mapping[Lifespan | None, Any],
+        store: DedupeStore | None,
+        watchdog: Watchdog,
+        tasks: Tasks,
+    ) -> None:
+        self._manifest = manifest
+        self._states = states
+        self._store = store
+        self._watchdog = watchdog
+        self._tasks = tasks
+        self._chains = {each.name: self._chain(each) for each in manifest.handlers_and_jobs}
+
+    async def invoke(self, call: Call) -> HandlerResult:
+        """Whatever the handler raises is in the result."""
+        try:
+            return await self._chains[call.handler.name](call)
+        except ClaimedElsewhereError as error:
+            return HandlerResult(call.handler.name, error)
+        except BaseException as raised:
+            if isinstance(raised, KeyboardInterrupt) and call.handler.is_async:
+                raise  # A real Ctrl-C lands in whatever code the main thread is running.
+            if isinstance(raised, MemoryError):
+                forget_frames(raised)  # They hold the memory that even logging this needs.
+            return call.failed(raised)
+
+    def _chain(self, handler: Handler) -> Step:
+        run: Run = _on_the_loop if handler.is_async else _on_a_thread
+        if handler.timeout:
+            run = self._within(handler.timeout, run)
+        step = self._with_context(run) if handler.takes_context else _with_event(handler, run)
+        return self._once(step) if handler.dedupe else step
+
+    def _within(self, timeout: float, run: Run) -> Run:
+        async def timed(call: Call, arguments: tuple[Any, ...]) -> None:
+            ends = time.monotonic() + timeout
+            self._watchdog.watch(call, ends)
+            try:
+                await run(call, arguments)
+            except (Exception, asyncio.CancelledError) as error:
+                if not call.has_timed_out:
+                    raise
+                # The cause's traceback shows where the handler was waiting.
+                raise call.timeout_error() from error
+            finally:
+                self._watchdog.unwatch(call)
+                if call.has_timed_out and call.task:
+                    call.task.uncancel()
+            # The timer alone misses a handler that blocked the loop and then returned.
+            if call.has_timed_out or (call.handler.is_async and time.monotonic() > ends):
+                raise call.timeout_error()
+
+        return timed
+
+    def _with_context(self, run: Run) -> Step:
+        async def step(call: Call) -> HandlerResult:
+            handler, decoded = call.handler, call.decoded
+            assert decoded.event
+            outbox = Outbox(decoded.event, (self._manifest.name, handler.name, decoded.id_scope))
+            ends = time.monotonic() + handler.timeout if handler.timeout else call.deadline
+            state, ends = self._states.get(handler.lifespan), min(ends, call.deadline)
+            context = Context(outbox, call.attempt, call.message_id, decoded.headers, state, ends)
+            try:
+                await run(call, (decoded.event, context))
+            finally:
+                emitted = outbox.close()
+            _raise_if_cut_off(call)
+            if emitted:
+                if call.publish is None:
+                    raise ConfigurationError(
+                        f"{handler.name} emitted {one_line(emitted[0].event_type)}, which has "
+                        "nowhere to go: set EVENTSOURCE_FN_EMIT_TO or --emit-to, or give "
+                        "app.dispatch a publisher="
+                    )
+                await call.publish(*emitted)
+            return HandlerResult(handler.name, None, emitted)
+
+        return step
+
+    def _once(self, step: Step) -> Step:
+        async def once(call: Call) -> HandlerResult:
+            assert self._store
+            claim = Claim(self._store, self._dedupe_key(call), self._tasks)
+            if not await claim.take():
+                return HandlerResult(call.handler.name, was_deduped=True)
+            try:
+                result = await step(call)
+                _raise_if_cut_off(call)
+                await claim.record(self._manifest.dedupe_ttl)
+            except BaseException:
+                if call.thread and not call.thread.has_returned:
+                    # It may be in the middle of the side effect, so it keeps the claim.
+                    call.thread.on_return = lambda: self._tasks.start(claim.release())
+                else:
+                    await claim.release()
+                raise
+            return result
+
+        return once
+
+    def _dedupe_key(self, call: Call) -> str:
+        app, handler, decoded = self._manifest.name, call.handler, call.decoded
+        if not callable(handler.dedupe):
+            return derived_id(app, handler.name, decoded.id_scope, decoded.event_id)
+        key = handler.dedupe(decoded.event)
+        if key is None or key == "" or inspect.isawaitable(key):
+            # Taken as a key, it would make every such event a duplicate of the first.
+            raise ValueError(f"the dedupe function must return a key, not {key!r}")
+        return derived_id(app, handler.name, "", str(key))
+
+
+def _with_event(handler: Handler, run: Run) -> Step:
+    success = HandlerResult(handler.name)
+
+    async def step(call: Call) -> HandlerResult:
+        await run(call, (call.decoded.event,))
+        return success
+
+    return step
+
+
+def _on_the_loop(call: Call, arguments: tuple[Any, ...]) -> Awaitable[object]:
+    coroutine: Awaitable[object] = call.handler.function(*arguments)
+    return coroutine
+
+
+async def _on_a_thread(call: Call, arguments: tuple[Any, ...]) -> None:
+    call.thread = ThreadCall(call.handler.function, arguments)
+    result = await call.thread.result()
+    if result is not None and inspect.isawaitable(result):  # a plain decorator on an async def
+        await result
+
+
+def _raise_if_cut_off(call: Call) -> None:
+    """A handler that swallows its cancellation has not succeeded."""
+    if call.on_result is None:
+        raise asyncio.CancelledError

@@ -1,0 +1,47 @@
+"""The events in a delivery, and its key."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from ..app.errors import DeserializationError, ProcessCrashError
+from ..app.text import describe
+from ..codec.decoding import Decoded, Decoder
+from .decide import Rules, is_for_another_group
+from .values import Delivery
+
+
+def read(
+    delivery: Delivery, decoder: Decoder, rules: Rules
+) -> tuple[list[Decoded], Hashable | None]:
+    """Never raises: a message that cannot be decoded fails alone."""
+    events = _decode(delivery, decoder)
+    first, key = events[0], delivery.key
+    if is_for_another_group(delivery, rules):
+        return [Decoded(first.event_type, first.event_id, {})], key
+    if key is None and first.event is not None:
+        try:
+            key = None if (own := first.event.ordering_key) is None else str(own)
+        except Exception as error:
+            first.error = DeserializationError(f"ordering_key raised {describe(error)}")
+    if delivery.crashed_alone:
+        first.error = ProcessCrashError(
+            f"the process died {delivery.crashes} times with this message in hand, "
+            "the last time while nothing else was running"
+        )
+        return [first], key
+    return events, key
+
+
+def _decode(delivery: Delivery, decoder: Decoder) -> list[Decoded]:
+    headers = delivery.headers
+    if delivery.event:
+        return [decoder.adopt(delivery.event, headers)]
+    if delivery.error:
+        error = DeserializationError(delivery.error)
+        return [Decoded(headers.get("event_type", ""), delivery.fallback_id, headers, error=error)]
+    if delivery.body is None:
+        return [Decoded("(tombstone)", delivery.fallback_id, headers)]
+    if bare := decoder.decode_bare(delivery.body, headers):
+        return [bare]
+    return decoder.decode(delivery.body, headers, delivery.fallback_id)

@@ -1,0 +1,58 @@
+"""Start tasks and timers whose faults reach their owner, and end them together."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from typing import Any
+
+Task = asyncio.Task[None]
+
+
+class Tasks:
+    def __init__(self, on_fault: Callable[[Exception], object]) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.fail = on_fault
+        self._running: set[Task] = set()
+
+    def start(self, coroutine: Coroutine[Any, Any, None], context: Context | None = None) -> Task:
+        """Given a context, it starts eagerly."""
+        loop = self.loop
+        task = (
+            loop.create_task(coroutine)
+            if context is None
+            else start_eagerly(loop, coroutine, context)
+        )
+        self._running.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    def guard(self, callback: Callable[[], object]) -> None:
+        """For the event loop's callbacks, whose exceptions the loop would only log."""
+        try:
+            callback()
+        except Exception as error:
+            self.fail(error)
+
+    async def close(self, timeout: float) -> None:
+        for task in self._running:
+            task.cancel()
+        if self._running:
+            await asyncio.wait(self._running, timeout=timeout)
+
+    def _ended(self, task: Task) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and isinstance(error := task.exception(), Exception):
+            self.fail(error)
+
+
+def start_eagerly(
+    loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, None], context: Context
+) -> Task:
+    """From Python 3.12 on, the task runs up to its first wait before this returns."""
+    # A task factory is some library's way to see every task, so it is not bypassed.
+    if sys.version_info >= (3, 12) and loop.get_task_factory() is None:
+        return asyncio.Task(coroutine, loop=loop, context=context, eager_start=True)
+    return loop.create_task(coroutine, context=context)

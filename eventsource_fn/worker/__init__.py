@@ -1,0 +1,1 @@
+"""An app as a long-running process."""

@@ -1,0 +1,50 @@
+"""Run a worker on an emulated broker, skipping the waits between attempts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from .. import brokers
+from ..application import App
+from ..brokers.emulation import Emulation
+from ..codec.encoding import Message
+from ..engine.clock import FastForward
+from ..engine.dedupe import MemoryStore
+from ..engine.values import Publish, publish_nowhere
+from .runner import Observer, Options, Runner, settings_of
+from .scheduler import WallClock
+
+
+class EmulatedRunner(Runner):
+    def __init__(
+        self,
+        app: App,
+        options: Options,
+        observer: Observer | None = None,
+        *,
+        emulation: Emulation | None = None,
+        wall_clock: WallClock | None = None,
+    ) -> None:
+        self.emulation = emulation or brokers.make_emulation(
+            options.broker, settings_of(app, options), FastForward()
+        )
+        self.emulation.when_empty = self._skip_or_wait
+        super().__init__(
+            *(app, options, observer),
+            consumer=self.emulation,
+            store=MemoryStore(),  # whatever the variable says: no real event may be marked done
+            clock=self.emulation.clock,
+            wall_clock=wall_clock,
+        )
+
+    async def _send(self, chunks: Iterator[list[Message]]) -> None:
+        self.emulation.unsent = chunks
+
+    def _emit_target_beside_sources(self) -> Publish:
+        return publish_nowhere
+
+    async def _skip_or_wait(self) -> None:
+        if self.options.drain and self._has_nothing_in_hand and await self.emulation.is_drained():
+            return
+        if self._pump.has_acks or not self._service.is_idle or not self.emulation.clock.skip():
+            await self._pump.changed(0.05)

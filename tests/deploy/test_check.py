@@ -1,0 +1,312 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from cfnlint.decode import cfn_yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from samtranslator.translator.transform import transform
+
+from eventsource_fn import App
+from eventsource_fn.app.schedules import Schedule
+from eventsource_fn.application import manifest_of
+from eventsource_fn.deploy.checks import check_template
+from eventsource_fn.deploy.cron import from_aws, to_aws
+from eventsource_fn.deploy.template import load_template
+from examples.orders import app as example
+from tests.support import ROOT
+from tests.support.command import cli, one_error_line
+
+TEMPLATE = (ROOT / "template.yaml").read_text()
+PARTIAL = "      FunctionResponseTypes: [ReportBatchItemFailures]\n"
+
+
+def edited(*, after="", old, new=""):
+    head, marker, tail = TEMPLATE.partition(after) if after else ("", "", TEMPLATE)
+    assert old in tail
+    return head + marker + tail.replace(old, new, 1)
+
+
+def findings(tmp_path, text, app=example, parameters=()):
+    (tmp_path / "template").write_text(text)
+    return check_template(
+        manifest_of(app), load_template(str(tmp_path / "template"), parameters), None
+    )[0]
+
+
+def test_the_translated_template_passes_cfn_lint(tmp_path):
+    class NoManagedPolicies:
+        def load(self):
+            return {}
+
+    document = json.loads(json.dumps(cfn_yaml.loads(TEMPLATE), default=str))
+    document["Resources"]["OrdersFunction"]["Properties"]["CodeUri"] = "s3://bucket/key"
+    translated = transform(document, {}, NoManagedPolicies())
+    assert translated["Resources"]["OrdersFunction"]["Type"] == "AWS::Lambda::Function"
+    (tmp_path / "translated.json").write_text(json.dumps(translated))
+    lint = [
+        sys.executable,
+        "-c",
+        "from cfnlint.runner import main; main()",
+        tmp_path / "translated.json",
+    ]
+    done = subprocess.run(lint, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert findings(tmp_path, json.dumps(translated, indent="\t")) == []
+
+
+def test_check_passes_the_template():
+    done = cli("check", "examples/orders.py", "--template", "template.yaml")
+    assert done.out == "6 triggers in template.yaml: no setting that would lose an event\n"
+
+
+LOSSY = [
+    (
+        edited(old="!Sub sqs://${OrdersDlq.QueueName}", new="!Ref OrdersDlq"),
+        "OrdersFunction",
+        "cannot start",
+    ),
+    (edited(old="sqs://${OrdersDlq.", new="sqs://${OrdersQueue."), "OrdersQueue", "circles"),
+    (
+        edited(old="Type: ScheduleV2", new="Type: Schedule"),
+        "OrdersFunction.ReleaseStock",
+        "placeholders",
+    ),
+    (
+        edited(old="BisectBatchOnFunctionError: true", new="TumblingWindowInSeconds: 9"),
+        "KinesisMapping",
+        "tumbling",
+    ),
+    (edited(after="QueueMapping:", old=PARTIAL), "QueueMapping", "taken as handled"),
+    (
+        edited(after="QueueMapping:", old="ItemFailures]", new="ItemFailure]"),
+        "QueueMapping",
+        "names sqs",
+    ),
+    (edited(after="KinesisMapping:", old=PARTIAL), "KinesisMapping", "names kinesis"),
+    (edited(after="MskMapping:", old=PARTIAL), "MskMapping", "names kafka"),
+    (edited(old="sqs,kinesis,kafka", new="all"), "OrdersFunction", "cannot start"),
+    (edited(old="RedrivePolicy:", new="Tags:"), "OrdersQueue", "no redrive policy"),
+    (edited(old="maxReceiveCount: 8", new="maxReceiveCount: '4'"), "OrdersQueue", "4 attempts"),
+    (edited(old="VisibilityTimeout: 180", new="VisibilityTimeout: 179"), "OrdersQueue", "179 s"),
+    (edited(old="Timeout: 30", new="Timeout: 31"), "OrdersQueue", "timeout of 31 s"),
+    (edited(old="Period: 1209600", new="Period: 60"), "OrdersDlq", "expires as it arrives"),
+    (edited(old="OnFailure:", new="OnSuccess:"), "OrdersFunction", "no on-failure destination"),
+    (
+        edited(old="DeadLetterConfig:", new="Tags:"),
+        "OrdersFunction.Bus",
+        "cannot be handed over",
+    ),
+    (edited(old="TRIM_HORIZON", new="LATEST"), "KinesisMapping", "LATEST"),
+    (edited(after="MskMapping:", old="TRIM_HORIZON", new="LATEST"), "MskMapping", "LATEST"),
+    (
+        edited(after="KinesisMapping:", old="DestinationConfig:", new="Tags:"),
+        "KinesisMapping",
+        "discarded",
+    ),
+    (edited(old="Attempts: 10", new="Attempts: -1"), "KinesisMapping", "without limit"),
+    (
+        edited(after="KinesisMapping:", old="FailedBatches", new="OrdersDlq"),
+        "KinesisMapping",
+        "position",
+    ),
+    (
+        edited(old="Type: ScheduleV2", new="Type: Api"),
+        "OrdersFunction",
+        "release_stock has no schedule",
+    ),
+    (
+        edited(old='"job": "release_stock"', new='"job": "gone"'),
+        "OrdersFunction.ReleaseStock",
+        "the job gone",
+    ),
+    (
+        edited(old="cron(30 3 ", new="cron(30 4 "),
+        "OrdersFunction.ReleaseStock",
+        "cron(30 3 * * ? *)",
+    ),
+    (
+        edited(old="Europe/Berlin", new="UTC"),
+        "OrdersFunction.ReleaseStock",
+        "Timezone: Europe/Berlin",
+    ),
+]
+
+
+@pytest.mark.parametrize(("text", "resource", "words"), LOSSY, ids=[words for *_, words in LOSSY])
+def test_check_fails_each_lossy_edit(tmp_path, text, resource, words):
+    losses = [
+        it for it in findings(tmp_path, text) if it.level == "loss" and it.resource == resource
+    ]
+    assert any(words in it.problem + it.fix for it in losses)
+
+
+def test_a_finding_names_the_resource_the_loss_and_the_fix(tmp_path):
+    (tmp_path / "t.yaml").write_text(
+        edited(after="QueueMapping:", old=PARTIAL).replace("\n", "\r\n"), encoding="utf-16"
+    )
+    out = cli("check", "examples/orders.py", "--template", tmp_path / "t.yaml", status=1).out
+    assert out.startswith("loss      QueueMapping: EVENTSOURCE_FN_PARTIAL_BATCH names sqs")
+    assert "fix: add FunctionResponseTypes" in out
+
+
+SHORTHAND = """
+Parameters:
+  Seconds: {Type: Number, Default: 10}
+  Receives: {Type: Number}
+  Theirs: {Type: String}
+Globals:
+  Function:
+    Timeout: !Ref Seconds
+    Environment: {Variables: {EVENTSOURCE_FN_PARTIAL_BATCH: "sqs,dynamodb"}}
+Resources:
+  Fn:
+    Type: AWS::Serverless::Function
+    Properties:
+      Environment: {Variables: {OTHER: 1}}
+      Events:
+        Own:
+          Type: SQS
+          Properties: {Queue: !Sub "${Queue.Arn}", FunctionResponseTypes: [ReportBatchItemFailures]}
+        Foreign: {Type: SQS, Properties: {Queue: !ImportValue theirs}}
+        Topic: {Type: SNS, Properties: {Topic: !Ref Theirs, SqsSubscription: true}}
+        Files: {Type: S3, Properties: {Bucket: !Ref Theirs}}
+  Queue:
+    Type: AWS::SQS::Queue
+    Properties:
+      VisibilityTimeout: 60
+      RedrivePolicy: {deadLetterTargetArn: !GetAtt [Dlq, Arn], maxReceiveCount: !Ref Receives}
+  Dlq: {Type: "AWS::SQS::Queue", Properties: {MessageRetentionPeriod: 1209600}}
+"""
+
+
+def test_globals_parameters_and_what_cannot_be_resolved(tmp_path):
+    def summary(*parameters):
+        return {
+            (it.level, it.resource) for it in findings(tmp_path, SHORTHAND, App("a"), parameters)
+        }
+
+    always = {
+        ("loss", "Fn.Foreign"),
+        ("unchecked", "Fn.Foreign"),
+        ("loss", "Fn.Topic"),
+        ("loss", "Fn"),
+    }
+    assert summary() == always | {("unchecked", "Fn.Own")}
+    assert summary("Receives=5") == always
+    assert summary("Receives=5", "Seconds=11") == always | {("loss", "Queue")}
+
+
+PLAIN = """
+Parameters: {Stage: {Type: String}}
+Conditions: {Never: !Equals [a, b], Maybe: !Equals [!Ref Stage, prod]}
+Resources:
+  Fn: {Type: "AWS::Lambda::Function"}
+  Map:
+    Type: AWS::Lambda::EventSourceMapping
+    Properties: {FunctionName: !Ref Fn, EventSourceArn: !GetAtt Q.Arn}
+  Q: {Type: "AWS::SQS::Queue", Properties: {RedrivePolicy: {deadLetterTargetArn: !GetAtt D.Arn}}}
+  D: {Type: "AWS::SQS::Queue", Properties: {MessageRetentionPeriod: 1209600}}
+  OnFailure:
+    Type: AWS::Lambda::EventInvokeConfig
+    Condition: Never
+    Properties: {FunctionName: !Ref Fn, DestinationConfig: {OnFailure: {Destination: !Ref D}}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "properties", "expected"),
+    [
+        (
+            "Events::Rule",
+            "Targets: [{Arn: !GetAtt Fn.Arn, DeadLetterConfig: {Arn: x}}]",
+            {("loss", "Fn")},
+        ),
+        ("Events::Rule", "Targets: [{Arn: !GetAtt Q.Arn, DeadLetterConfig: {Arn: x}}]", set()),
+        ("Events::Rule", "Targets: [{Arn: !GetAtt Q.Arn}]", {("loss", "X")}),
+        ("Events::Rule", "Targets: [{Arn: !GetAtt D.Arn}]", set()),
+        ("Events::Rule", "Targets: [{Arn: !Sub 'function:${Stage}'}]", {("unchecked", "X")}),
+        ("Events::Rule", "Targets: [!If [Maybe, {Arn: !GetAtt Fn.Arn}, {}]]", {("unchecked", "X")}),
+        (
+            "Lambda::Permission",
+            "FunctionName: !Ref Fn, Principal: s3.amazonaws.com",
+            {("loss", "Fn")},
+        ),
+        ("SNS::Subscription", "Endpoint: !GetAtt Fn.Arn", {("loss", "Fn"), ("loss", "X")}),
+        ("Pipes::Pipe", "Target: !GetAtt Fn.Arn", {("unchecked", "X")}),
+    ],
+)
+def test_triggers_written_as_plain_resources(tmp_path, kind, properties, expected):
+    text = f"{PLAIN}  X: {{Type: 'AWS::{kind}', Properties: {{{properties}}}}}"
+    assert {(it.level, it.resource) for it in findings(tmp_path, text, App("a"))} == expected
+
+
+def test_a_macro_is_unchecked(tmp_path):
+    (finding,) = findings(tmp_path, f"{PLAIN}  Fn::ForEach::Rules: [Name, [a], {{}}]", App("a"))
+    assert (finding.level, finding.resource) == ("unchecked", "Fn::ForEach::Rules")
+
+
+def test_unchecked_is_never_reported_as_fine(tmp_path):
+    (tmp_path / "t").write_text(
+        edited(old="maxReceiveCount: 8", new="maxReceiveCount: !ImportValue n")
+    )
+    out = cli("check", "examples/orders.py", "--template", tmp_path / "t").out
+    assert "unchecked QueueMapping: maxReceiveCount comes from an Fn::ImportValue" in out
+    assert out.endswith("0 would lose events, 1 unchecked\n")
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("", "no Resources"),
+        ("Resources:\n  A: [\n  b: : c", "line 3"),
+        ("Resources: {A: {Type: Other}}", "no Python function"),
+        ("a: " + "[" * 5000, "nested deeper"),
+        (BOMB, "unfold"),
+    ],
+    ids=range(5),
+)
+def test_an_unreadable_template_gets_one_line(tmp_path, text, reason):
+    (tmp_path / "t").write_text(text)
+    assert reason in one_error_line(
+        cli("check", "examples/orders.py", "--template", tmp_path / "t", status=2)
+    )
+
+
+@pytest.mark.parametrize(
+    ("cron", "aws"),
+    [
+        ("30 6 * * 0", "cron(30 6 ? * SUN *)"),
+        ("30 6 * * 0", "cron(30 6 ? * 1 *)"),
+        ("*/15 8-17 * * 1-5", "cron(0/15 8-17 ? * 2-6 *)"),
+        ("0 0 L * *", "cron(0 0 L * ? *)"),
+        ("0 0 * * 5#2", "cron(0 0 ? * 6#2 *)"),
+    ],
+)
+def test_the_same_instants_in_awss_dialect(cron, aws):
+    fields = Schedule(cron, "UTC").fields()
+    assert from_aws(aws) == from_aws(to_aws(fields)) == fields
+    assert from_aws("cron(30 6 ? * 7 *)") != fields
+
+
+def field(first, last):
+    number = st.integers(first, last)
+    return (
+        st.just("*")
+        | st.builds("*/{}".format, st.integers(2, 5))
+        | st.sets(number, min_size=1, max_size=4).map(lambda values: ",".join(map(str, values)))
+    )
+
+
+@given(st.tuples(field(0, 59), field(0, 23), field(1, 28), field(1, 12), field(0, 7)))
+def test_the_suggested_expression_always_matches(parts):
+    fields = Schedule(" ".join(parts), "UTC").fields()
+    if (expression := to_aws(fields)) is None:
+        assert parts[2] != "*"
+        assert parts[4] != "*"
+    else:
+        assert from_aws(expression) == fields
