@@ -1,19 +1,31 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+SERVERS ?= .venv-servers
+# Many tests start a Python process, and each would otherwise compile all that it imports.
+PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q
 # eventsource-py, which some tests talk to, needs Python 3.13 or later.
 INTEROP_PYTHON ?= $(shell for python in python3.14 python3.13 $(PYTHON); do \
 	$$python -c 'import sys; assert sys.version_info >= (3, 13); print(sys.executable)' \
 	2>/dev/null && break; done)
 
-.PHONY: demo test lint bench interop
+.PHONY: demo test test-slow soak lint bench interop
 
 demo: $(VENV)/.demo
 	$(BIN)/eventsource-fn run-local examples/orders.py --events examples/orders.jsonl
 
-# Many tests start a Python process, and each would otherwise compile all that it imports.
 test: $(VENV)/.test interop
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 4 $(ARGS)
+	$(PYTEST) -n 4 -m 'not slow' $(ARGS)
+
+# The tests that take real time, and then the brokers' tests on other servers.
+test-slow: $(VENV)/.test interop $(SERVERS)/.ready
+	$(PYTEST) -n 8 -m slow
+	EVENTSOURCE_FN_TEST_RABBITMQ_4=$(abspath $(SERVERS)) EVENTSOURCE_FN_TEST_VALKEY=$(abspath $(SERVERS)) \
+		$(PYTEST) -n 4 tests/brokers tests/test_stored_formats.py tests/test_dedupe.py \
+		-k '(redis or rabbitmq) and not emulated and not silent_connection'
+
+soak: $(VENV)/.test
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m tests.soak $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -48,4 +60,8 @@ $(VENV)/.test: $(VENV)/.demo
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install -q 'pip>=25.1'
 	.venv-bench/bin/pip install -q -e '.[redis,rabbitmq,kafka]' --group bench
+	@touch $@
+
+$(SERVERS)/.ready:
+	micromamba create -q -y -p $(abspath $(SERVERS)) -c conda-forge 'rabbitmq-server=4.2' 'valkey-server>=9'
 	@touch $@

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, Literal, Protocol, TypeVar, overload
 
 from msgspec.structs import replace
 
 from .app.errors import ConfigurationError
 from .app.events import Event, Tick, wire_name
-from .app.handlers import Dedupe, Handler, inspect_handler
+from .app.handlers import Dedupe, Handler, check_timeout, inspect_handler
 from .app.lifespan import Lifespan
 from .app.manifest import Manifest
 from .app.policy import RetryPolicy
@@ -39,6 +40,10 @@ class App:
         id_field: str | None = None,
         default_event: type[Event] | None = None,
         dedupe_ttl: float = 14 * 24 * 3600,
+        timeout: float = 900.0,
+        outage_limit: float = 900.0,
+        ordered: bool = False,
+        on_unknown: Literal["skip", "dead_letter"] = "skip",
     ) -> None:
         if not isinstance(name, str) or not name.strip() or not name.isprintable():
             raise ConfigurationError(f'an app needs a name, as in App("orders"), not {name!r}')
@@ -48,10 +53,18 @@ class App:
             raise ConfigurationError(f"dedupe_ttl must be 1 or more seconds, not {dedupe_ttl!r}")
         if default_event is not None and not _is_event_class(default_event):
             raise ConfigurationError("default_event must be a subclass of Event")
+        if on_unknown not in ("skip", "dead_letter"):
+            raise ConfigurationError(f'on_unknown is "skip" or "dead_letter", not {on_unknown!r}')
+        if not isinstance(ordered, bool):
+            raise ConfigurationError(f"ordered must be True or False, not {ordered!r}")
+        check_timeout(timeout)
         self.name = name
         self._settings = Manifest(
             name=name,
-            policy=RetryPolicy(max_retries, retry_delay),
+            policy=RetryPolicy(max_retries, retry_delay, outage_limit),
+            timeout=timeout,
+            ordered=ordered,
+            keeps_unknown=on_unknown == "dead_letter",
             concurrency=concurrency,
             dedupe_ttl=dedupe_ttl,
             type_field=type_field,
@@ -89,7 +102,8 @@ class App:
         scope = sys._getframe(1).f_locals
 
         def register(function: F) -> F:
-            self._add(inspect_handler(function, name, timeout, dedupe, scope))
+            seconds = self._settings.timeout if timeout is None else timeout
+            self._add(inspect_handler(function, name, seconds, dedupe, scope))
             return function
 
         return register if function is None else register(function)
@@ -110,7 +124,8 @@ class App:
         scope = sys._getframe(1).f_locals
 
         def register(function: F) -> F:
-            job = inspect_handler(function, name, timeout, dedupe, scope)
+            seconds = math.inf if timeout is None else timeout
+            job = inspect_handler(function, name, seconds, dedupe, scope)
             if job.event_classes != (Tick,):
                 raise ConfigurationError(f"job {job.name}: annotate its first parameter with Tick")
             self._add(replace(job, schedule=schedule))

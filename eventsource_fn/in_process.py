@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -27,6 +28,7 @@ class InProcess:
         self._describe = describe
         self._store = MemoryStore()
         self._services: dict[asyncio.AbstractEventLoop, Service] = {}
+        self._users: Counter[Service | None] = Counter()  # calls, and one for being in `_services`
 
     async def dispatch(self, event: Event, publish: Publish | None) -> None:
         raise_unless_done(await self._run(_DIRECT, _deliveries([event]), publish))
@@ -36,8 +38,10 @@ class InProcess:
             await self._run(MEMORY, deliveries, None)
 
     async def close(self) -> None:
-        if service := self._services.pop(asyncio.get_running_loop(), None):
-            await service.close()
+        """If calls are under way, the last of them does this when it ends."""
+        loop = asyncio.get_running_loop()
+        if service := self._services.pop(loop, None):
+            await self._release(service)
 
     async def _run(
         self, source: Source, deliveries: list[Delivery], publish: Publish | None
@@ -50,24 +54,38 @@ class InProcess:
         manifest = self._describe()
         # On the shared service, a call from one of its handlers would wait for its own caller's
         # key or slot, and a test's stand-ins for the lifespan would outlast the test.
-        is_nested = _in_handler.get() or stand_ins.get() is not None
-        service = Service(manifest.concurrency) if is_nested else self._shared(manifest)
+        shared = None if stand_ins.get() is not None else self._shared(manifest)
+        service = Service(manifest.concurrency) if shared is None or _in_handler.get() else shared
+        self._users[service] += 1
         try:
+            if shared and shared is not service:
+                await shared.start(manifest, self._store)  # It keeps the lifespans open afterwards.
             await service.start(manifest, self._store)
-            rules = Rules.of_function(source, manifest.policy, has_dlq=False)
+            rules = Rules.of(
+                *(source, manifest.policy),
+                is_worker=False,
+                has_dlq=False,
+                keeps_unknown=manifest.keeps_unknown,
+            )
             intake = Intake(rules, Outlets(publish=deliver_here if source.shared else publish))
             intake.context.run(_in_handler.set, True)
             return await service.run(intake, deliveries)
         finally:
-            if is_nested:
-                await service.close()
+            await self._release(service)
+
+    async def _release(self, service: Service) -> None:
+        self._users[service] -= 1
+        if not self._users[service]:
+            del self._users[service]
+            await service.close()
 
     def _shared(self, manifest: Manifest) -> Service:
         loop = asyncio.get_running_loop()
         if loop not in self._services:
             for ended in [each for each in list(self._services) if each.is_closed()]:
-                self._services.pop(ended, None)
-            self._services[loop] = Service(manifest.concurrency)
+                del self._users[self._services.pop(ended, None)]
+            self._services[loop] = service = Service(manifest.concurrency)
+            self._users[service] = 1
         return self._services[loop]
 
 

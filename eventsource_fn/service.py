@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack
@@ -16,12 +17,14 @@ from .app.lifespan import Lifespan
 from .app.manifest import Manifest
 from .app.text import describe
 from .codec.decoding import Decoder
+from .engine.attempts import Crew
 from .engine.clock import Clock
 from .engine.dedupe import DedupeStore
 from .engine.intake import Intake
 from .engine.invoke import Invoker
 from .engine.lanes import Lanes
 from .engine.lifecycle import Lifecycle, Parts
+from .engine.outages import Outages
 from .engine.tasks import Tasks
 from .engine.values import Delivery, Verdict
 from .engine.watchdog import CLEANUP_SECONDS, Watchdog
@@ -45,7 +48,8 @@ class Service:
     ) -> None:
         self.tasks = Tasks(self._fail)
         self._lanes: Lanes[Lifecycle] = Lanes(concurrency, self.tasks)
-        self._watchdog = Watchdog(concurrency, self.tasks)
+        self.watchdog = Watchdog(concurrency, self.tasks)
+        self._outages = Outages()
         self._clock = clock or Clock()
         self._on_failure = on_failure
         self.manifest: Manifest | None = None  # of the app, while it is up
@@ -59,6 +63,11 @@ class Service:
     def is_idle(self) -> bool:
         """Nothing is running or ready to run; retries may be waiting."""
         return self._lanes.is_idle
+
+    @property
+    def parked_count(self) -> int:
+        """How many messages wait in hand for a retry or a postponement, or behind one."""
+        return self._lanes.parked_count
 
     def own(self, close: Callable[[], Awaitable[object]]) -> None:
         """Have a client closed with the service, before those that were added earlier."""
@@ -80,8 +89,9 @@ class Service:
                 self._lifespans[lifespan] = None
                 states[lifespan] = await lifespan.enter(self._lose_lifespan)
         await self.raise_failure()
-        invoker = Invoker(manifest, states, store, self._watchdog, self.tasks)
-        self._parts = Parts(decoder, invoker, self._lanes, self._watchdog, self.tasks, self._clock)
+        invoker = Invoker(manifest, states, store, self.watchdog, self.tasks)
+        crew = Crew(invoker, self._lanes, self.watchdog, self._outages, self.tasks)
+        self._parts = Parts(decoder, crew, self._clock)
         self.manifest = manifest
 
     def submit(self, intake: Intake, deliveries: Iterable[Delivery]) -> list[Lifecycle]:
@@ -95,7 +105,7 @@ class Service:
         """The last verdict of each delivery, within `cleanup` seconds of the intake's deadline."""
         messages = self.submit(intake, deliveries)
         await intake.settle_within(intake.deadline - time.monotonic(), cleanup)
-        await self.raise_failure()
+        await self.raise_failure(intake.deadline - time.monotonic())
         return [message.verdict for message in messages if message.verdict]
 
     async def stop(self, grace: float) -> None:
@@ -103,9 +113,12 @@ class Service:
         self._hold_all(even_if_running=not grace)
         await asyncio.gather(*(it.settle_within(grace, CLEANUP_SECONDS) for it in self._intakes))
 
-    async def raise_failure(self) -> None:
-        if self._failure:
-            await asyncio.shield(self._failure)
+    async def raise_failure(self, within: float = math.inf) -> None:
+        """A dying lifespan raises its cause only once it has exited, which may take too long."""
+        if failure := self._failure:
+            await asyncio.wait([failure], timeout=None if within == math.inf else within)
+            if failure.done() and not failure.cancelled():
+                failure.result()
             raise ServiceError("the app's lifespan ended while the app was running")
 
     async def close(self) -> None:
@@ -115,7 +128,7 @@ class Service:
                 stack.push_async_callback(lifespan.leave, self._lose_lifespan)
             stack.push_async_exit(self._clients)
             await self.stop(0)
-            self._watchdog.close()
+            self.watchdog.close()
             await self.tasks.close(CLEANUP_SECONDS)
 
     def _fail(self, error: Exception) -> None:
@@ -125,11 +138,11 @@ class Service:
         failure.set_exception(error)
         self._fail_with(failure)
 
-    async def _lose_lifespan(self, exited: asyncio.Future[None]) -> None:
-        """The lifespan exits only once this returns, so handlers clean up with their state open."""
+    def _lose_lifespan(self, exited: asyncio.Future[None]) -> Awaitable[None]:
+        """The lifespan awaits the result, so handlers clean up with their state still open."""
         if not self._failure:
             self._fail_with(exited)
-        await self.stop(0)
+        return self.stop(0)
 
     def _fail_with(self, failure: asyncio.Future[None]) -> None:
         self._failure = failure

@@ -27,6 +27,8 @@ class DeserializationError(PermanentError):
 class NoHandlerError(PermanentError):
     """The message was addressed to this app, which has no handler for its type."""
 
+    is_near_miss = False  # the type differs from a handled one only in case or punctuation
+
 
 class ProcessCrashError(PermanentError):
     """The process died while this message was the only one running."""
@@ -40,7 +42,15 @@ class UnfinishedError(Exception):
     """The function's deadline came before this message was handled."""
 
 
-class ClaimedElsewhereError(Exception):
+class NotYetError(Exception):
+    """A handler could not run, through no fault of the event. The message is postponed."""
+
+
+class StoreUnreachableError(NotYetError):
+    """The dedupe store did not answer."""
+
+
+class ClaimedElsewhereError(NotYetError):
     """Another worker is running this `dedupe` handler for the same key."""
 
 
@@ -52,8 +62,16 @@ class ServiceError(Exception):
     """The process cannot go on handling events. Nothing that it holds is acknowledged."""
 
 
+class NoThreadsError(ServiceError):
+    """Calls that were given up on take up all the room."""
+
+
 class BrokerError(Exception):
     """A server could not be reached, or did not confirm a write."""
+
+
+class FatalBrokerError(BrokerError):
+    """Trying again cannot help, so a worker exits."""
 
 
 class HandlerDispatchError(ExceptionGroup[Exception]):

@@ -32,7 +32,7 @@ class Handler(msgspec.Struct, frozen=True, kw_only=True):
     event_classes: tuple[type[Event], ...]
     takes_context: bool
     is_async: bool
-    timeout: float | None
+    timeout: float  # inf for none
     dedupe: Dedupe
     lifespan: Lifespan | None = None
     schedule: Schedule | None = None
@@ -41,7 +41,7 @@ class Handler(msgspec.Struct, frozen=True, kw_only=True):
 def inspect_handler(
     function: Callable[..., Any],
     name: str | None,
-    timeout: float | None,
+    timeout: float,
     dedupe: Dedupe,
     scope: Mapping[str, Any],
 ) -> Handler:
@@ -58,10 +58,7 @@ def inspect_handler(
     try:
         if inspect.isgeneratorfunction(plain) or inspect.isasyncgenfunction(plain):
             raise ConfigurationError("it is a generator, so its body would never run")
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-            raise ConfigurationError(
-                f"timeout must be a number of seconds above 0, not {timeout!r}"
-            )
+        check_timeout(timeout)
         if not isinstance(dedupe, bool) and not callable(dedupe):
             raise ConfigurationError("dedupe must be True or a function of the event")
         event, *context = _annotations(function, plain, scope)
@@ -84,6 +81,13 @@ def inspect_handler(
         timeout=timeout,
         dedupe=dedupe,
     )
+
+
+def check_timeout(timeout: object) -> None:
+    if not (isinstance(timeout, int | float) and timeout > 0):
+        raise ConfigurationError(
+            f"timeout must be a number of seconds above 0, or math.inf for none, not {timeout!r}"
+        )
 
 
 def _annotations(function: Callable[..., Any], plain: Any, scope: Mapping[str, Any]) -> list[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any
 
 from .errors import ConfigurationError
@@ -68,8 +68,10 @@ class Lifespan:
                     # By `leave`, by the end of the loop, or by a task group in the lifespan
                     # whose child has failed. That group raises the cause when it exits.
                     self._forget(entry)
-                    for user in entry.users:
-                        await user(entry.task)
+                    stopped = asyncio.gather(*(user(entry.task) for user in entry.users))
+                    while not stopped.done():
+                        with suppress(asyncio.CancelledError):  # anyio cancels at every await.
+                            await asyncio.wait([stopped])
         except Exception as error:
             if entry.state.done():
                 raise

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from .events import Event
+from .events import Event, RawEvent
 from .handlers import Handler
 from .lifespan import Lifespan
 from .policy import RetryPolicy
-from .routes import Route
+from .routes import ANY_TYPE, Route, handlers_of
 
 if TYPE_CHECKING:
     from .schedules import Schedule
@@ -22,6 +22,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     policy: RetryPolicy
     concurrency: int
     dedupe_ttl: float
+    timeout: float
+    ordered: bool
+    keeps_unknown: bool
     type_field: str | None
     id_field: str | None
     default_event: type[Event] | None
@@ -42,3 +45,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def dedupe_handlers(self) -> list[str]:
         return [handler.name for handler in self.handlers_and_jobs if handler.dedupe]
+
+    @property
+    def handled_types(self) -> frozenset[str]:
+        """With `ANY_TYPE` among them if a handler takes every event."""
+        types = {name for name, route in self.routes.items() if route.handlers}
+        return frozenset(types | {ANY_TYPE} if handlers_of(RawEvent, self.handlers) else types)

@@ -10,6 +10,8 @@ from .errors import ConfigurationError
 from .events import UNNAMED, Event, RawEvent, wire_name
 from .handlers import Handler
 
+ANY_TYPE = "*"
+
 
 class Route(msgspec.Struct, frozen=True):
     name: str

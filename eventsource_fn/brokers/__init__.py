@@ -13,7 +13,13 @@ if TYPE_CHECKING:
     from ..engine.clock import FastForward
     from .emulation import Emulation
 
-_TLS_SCHEMES = {"rediss": "redis", "amqps": "amqp", "kafkas": "kafka"}
+_SCHEME_VARIANTS = {
+    "rediss": "redis",
+    "redis+sentinel": "redis",
+    "rediss+sentinel": "redis",
+    "amqps": "amqp",
+    "kafkas": "kafka",
+}
 
 _SENDERS = {
     "redis": "redis.sender.RedisSender",
@@ -43,8 +49,8 @@ EMULATIONS = {
     "sqs": "aws.emulation.SqsEmulation",
 }
 
-PUBLISH_SCHEMES = (*_SENDERS, *_TLS_SCHEMES)
-DEAD_LETTER_SCHEMES = (*_BROWSERS, *_TLS_SCHEMES)
+PUBLISH_SCHEMES = (*_SENDERS, *_SCHEME_VARIANTS)
+DEAD_LETTER_SCHEMES = (*_BROWSERS, *_SCHEME_VARIANTS)
 
 
 def settings_for(url: str, prefix: str | None = None, **others: Any) -> Settings:
@@ -99,9 +105,9 @@ def import_with_extra(module: str, extra: str) -> Any:
 
 
 def _choose(classes: dict[str, str], address: Address, action: str) -> str:
-    if path := classes.get(_TLS_SCHEMES.get(address.scheme, address.scheme)):
+    if path := classes.get(_SCHEME_VARIANTS.get(address.scheme, address.scheme)):
         return path
-    schemes = ", ".join(f"{scheme}://" for scheme in sorted([*classes, *_TLS_SCHEMES]))
+    schemes = ", ".join(f"{scheme}://" for scheme in sorted([*classes, *_SCHEME_VARIANTS]))
     raise ConfigurationError(f"cannot {action} '{address}': a URL starts with one of {schemes}")
 
 

@@ -15,8 +15,11 @@ if TYPE_CHECKING:
 
 TLS_OPTIONS = ("cafile", "certfile", "keyfile")
 
-_FIRST_OPTION = r"[?&](password|username|cafile|certfile|keyfile|endpoint_url|prefix|source)="
-_HIDDEN_OPTION = r"(?i)([?&][^=&]*(?:password|secret|token)[^=&]*=)[^&]*"
+_FIRST_OPTION = (
+    r"[?&](password|sentinel_password|username|cafile|certfile|keyfile|endpoint_url|prefix|source)="
+)
+_SECRET_OPTIONS = ("password", "sentinel_password")
+_HIDDEN_OPTION = r"(?i)([?&][^=&]*(?:password|secret|token(?!_provider))[^=&]*=)[^&]*"
 
 
 class Address:
@@ -39,7 +42,7 @@ class Address:
         self.host, _, self.path = location.partition("/")
         self.location = location
         self.options = dict(parse_qsl(query))
-        self._secrets = [password, self.password, self.options.get("password")]
+        self._secrets = [password, self.password, *map(self.options.get, _SECRET_OPTIONS)]
         shown_login = (f"{user}:***@" if ":" in login else "***@") if login else ""
         if not rest.startswith(("arn:", "[")):  # In `user:secret`, the host was forgotten.
             rest = re.sub(r"^([^:/?]*):(?!\d+(?:[,/?]|$))[^?]*", r"\1:***", rest)
@@ -49,7 +52,7 @@ class Address:
     def __repr__(self) -> str:
         return self._shown
 
-    def client_url(self) -> str:
+    def client_url(self, *ours: str, **defaults: str) -> str:
         """The URL for a client library: properly quoted, and without the options that are ours."""
         from urllib.parse import quote, urlencode
 
@@ -58,7 +61,8 @@ class Address:
             raise ConfigurationError(f"{self} needs a host, and a number as its port")
         has_login = self.user or self.password
         login = f"{quote(self.user, '')}:{quote(self.password, '')}@" if has_login else ""
-        theirs = {k: v for k, v in self.options.items() if k not in ("prefix", *TLS_OPTIONS)}
+        ours = ("prefix", *TLS_OPTIONS, *ours)
+        theirs = defaults | {k: v for k, v in self.options.items() if k not in ours}
         return f"{self.scheme}://{login}{self.location}?{urlencode(theirs)}".removesuffix("?")
 
     def allow_only(self, *options: str) -> None:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from ..codec.encoding import Message
-from ..engine.clock import FastForward
+from ..engine.clock import Clock, FastForward
 from ..engine.values import MEMORY, Delivery
 from .letters import DeadLetter
 from .port import Consumer, Settings
@@ -22,6 +22,7 @@ class Emulation(Consumer):
     def __init__(self, settings: Settings, clock: FastForward) -> None:
         self.settings = settings
         self.clock = clock
+        self.real_clock = Clock()
         self.capacity = settings.prefetch
         self.dead_letters: list[DeadLetter] = []
         self.ready: deque[Delivery] = deque()
@@ -65,14 +66,15 @@ class Emulation(Consumer):
         self.ready.extendleft(reversed(self.unacked))
         self.unacked.clear()
 
-    def redeliver(self, old: Delivery, new: Delivery, delay: float) -> None:
+    def return_later(self, old: Delivery, new: Delivery, delay: float) -> None:
         def arrive() -> None:
             self._waiting -= 1
             self.ready.append(new)
 
         del self.unacked[old]
         self._waiting += 1
-        self.clock.call_later(delay, arrive)
+        # A postponed message waits for something real, so its wait is not skipped.
+        (self.real_clock if new.progress.postponements else self.clock).call_later(delay, arrive)
 
     def next_number(self) -> int:
         return next(self._numbers)

@@ -1,4 +1,4 @@
-"""The dead-letter fields that all brokers share: writing them, and reading anyone's."""
+"""The fields that all brokers store alike: a dead letter's cause, and a message's progress."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from ..app.errors import DeserializationError
 from ..codec.envelopes import text_of, unwrap
-from ..engine.values import Cause, FailureDetail
+from ..engine.values import NO_PROGRESS, Cause, FailureDetail, Progress
 
 
 class DeadLetter(msgspec.Struct, frozen=True, kw_only=True):
@@ -84,6 +85,23 @@ def read_letter(
         headers=headers,
         receipt=receipt,
     )
+
+
+def progress_text(progress: Progress) -> str:
+    """Empty if there is nothing to store."""
+    if progress.is_plain_retry:
+        return ""
+    text = msgspec.json.encode(progress).decode()
+    # Past a size that any header can take, the handlers that have succeeded run again instead.
+    return (
+        text if len(text) < 2_000 else progress_text(replace(progress, succeeded=(), down_since={}))
+    )
+
+
+def progress_in(text: str | bytes) -> Progress:
+    with suppress(ValueError):
+        return msgspec.json.decode(text, type=Progress)
+    return NO_PROGRESS
 
 
 def whole_number(value: object) -> int:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 
 import msgspec
 
 from ..codec.encoding import Message
-from ..engine.values import Cause, Delivery, Source
+from ..engine.values import Cause, Delivery, Progress, Source
 from .address import Address
 from .letters import DeadLetter
 
 CONNECT_TIMEOUT = 5.0
 SEND_TIMEOUT = 30.0
+
+MOST_BYTES_IN_HAND = 64 * 2**20
+MOST_IN_HAND = 10_000  # with those that wait for a retry or the end of an outage
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -25,6 +28,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     pending_idle_ms: int = 60_000
     concurrency: int = 32
     retry_delays: frozenset[float] = frozenset()
+    ordered: bool = False
+    types: frozenset[str] = frozenset()  # those that this worker handles
 
     @property
     def prefetch(self) -> int:
@@ -64,6 +69,8 @@ class DeadLetterWriter(Client):
 
 
 class DeadLetterBrowser(Client):
+    dlq: str | None
+
     @abstractmethod
     def scan(self) -> AsyncGenerator[list[DeadLetter]]:
         """The dead letters as of now, a page at a time, left in place."""
@@ -77,13 +84,17 @@ class DeadLetterBrowser(Client):
 
 
 class Consumer(Sender):
-    """It may also be a `DeadLetterWriter`, and any of the three below."""
+    """It may also be a `DeadLetterWriter`, and any of those below."""
 
     source: Source
     capacity: int  # how many deliveries may be unsettled at once
 
     @abstractmethod
-    async def subscribe(self) -> None: ...
+    async def subscribe(self) -> None:
+        """Check and declare what is needed, but take no message yet."""
+
+    async def join(self) -> None:
+        """The app is up. Return once the rest of the group can know of this worker."""
 
     @abstractmethod
     async def fetch(self, limit: int) -> list[Delivery]:
@@ -101,8 +112,25 @@ class Redelivers(ABC):
     """A consumer whose source can delay one message. All others retry in place."""
 
     @abstractmethod
-    async def retry(self, delivery: Delivery, delay: float) -> None:
-        """Deliver it again after `delay`, to this group alone."""
+    async def redeliver(self, delivery: Delivery, delay: float, progress: Progress) -> None:
+        """Deliver it again after `delay`, to this group alone, as attempt `progress.attempt`."""
+
+
+class TellsTypes(ABC):
+    """A consumer that tells its group `Settings.types` for as long as it lives."""
+
+    answers_last = 0.25  # seconds. A new worker waits so long in `join`, if there are others.
+
+    @abstractmethod
+    async def is_handled(self, event_type: str) -> bool:
+        """Whether any live worker of the group handles the type, or `ANY_TYPE`."""
+
+
+class Rebalances:
+    """A consumer that has to give deliveries up to other workers, and is told so beforehand."""
+
+    # Set by the worker. Returns once they are settled and acknowledged, or it has waited enough.
+    give_up: Callable[[Sequence[Delivery]], Awaitable[None]]
 
 
 class Leases(ABC):

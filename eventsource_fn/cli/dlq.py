@@ -113,7 +113,12 @@ def list_(as_json: bool, **flags: Any) -> None:
     else:
         others = one_line(", ".join(sorted(queue.other_groups)))
         none = "no dead letters match" if any(flags.values()) else "no dead letters"
-        terminal.write(f"{none}; the groups that have some: {others}" if others else none)
+        is_empty = not queue.has_seen_any
+        terminal.write(
+            f"{none}; the groups that have some: {others}"
+            if others
+            else none + f" in {one_line(queue.place, 500)}" * is_empty
+        )
 
 
 @dlq.command()
@@ -149,6 +154,7 @@ def replay(ids: tuple[str, ...], everything: bool, dry_run: bool, **flags: Any) 
     async def run() -> None:
         is_kafka = flags["broker"].lower().startswith("kafka")
         async with _open(flags) as queue:
+            tally.place = queue.place
             if is_kafka:
                 tally.terminal.note(
                     "note: Kafka cannot address one group: other eventsource-fn groups skip a "
@@ -172,6 +178,7 @@ def purge(ids: tuple[str, ...], everything: bool, dry_run: bool, yes: bool, **fl
     async def run(ids: Sequence[str], dry_run: bool, progress: Any) -> None:
         filters = dict(flags)
         async with _open(filters) as queue:
+            tally.place = queue.place
             await queue.purge(*ids, all=not ids, dry_run=dry_run, progress=progress, **filters)
 
     if not yes and not dry_run:
@@ -200,6 +207,7 @@ class _Tally:
         if bool(ids) == everything:
             raise ConfigurationError(f"give either the ids of the dead letters to {verb}, or --all")
         self.terminal = Terminal()
+        self.place = ""
         self._verb = verb
         self._did = f"would {verb}" if dry_run else f"{verb.removesuffix('e')}ed"
         self._table = letters.Table(self.terminal) if dry_run else None
@@ -222,7 +230,8 @@ class _Tally:
     def finish(self) -> None:
         if self._table:
             self._table.flush()
-        self.terminal.write(f"{self._did} {_letters(self._done)}")
+        where = f": none matches in {one_line(self.place, 500)}" * (self._done + self._left == 0)
+        self.terminal.write(f"{self._did} {_letters(self._done)}{where}")
         _fail_if_missing(self.terminal, self._missing)
         if self._left:
             raise click.exceptions.Exit(1)

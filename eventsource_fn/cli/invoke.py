@@ -15,6 +15,7 @@ from ..app.ids import default_id
 from ..application import App, manifest_of
 from ..codec.encoding import encode
 from ..codec.ticks import EARLY
+from ..engine.tasks import run_to_the_end
 from ..engine.values import Delivery, Outcome, Source, Verdict, raise_unless_done
 from ..runtimes.host import Host
 from . import options
@@ -55,12 +56,13 @@ def invoke(
         deliveries = _events(event) if event is not None else [_tick(app, job or "", at)]
         report = Report(Terminal(out), as_json=as_json, quiet=False)
         host = Host(app, emit_to=emit_to)
+        host.outage_limit = 0
         # Whether there is a retry is up to whatever ran this command.
         host.report = lambda it: report.attempt(
             it, "failed" if it.outcome is Outcome.RETRY and not as_json else None
         )
         try:
-            verdicts = asyncio.run(_invoke(host, deliveries))
+            verdicts = run_to_the_end(_invoke(host, deliveries))
             if as_json:
                 report.summary()
             raise_unless_done(verdicts)

@@ -25,6 +25,7 @@ def play(
     file: EventsFile,
     report: Report,
     as_json: bool,
+    outage_limit: float,
 ) -> None:
     setup = SqsSetup.of(load_template(template, parameters), function)
     # The template's variables replace the shell's before the app is imported, as on Lambda.
@@ -33,7 +34,7 @@ def play(
     os.environ.update(setup.variables)
     app = load_app(reference)
     configure_logging(show_failures=as_json)
-    player = Player(app, setup, report.attempt)
+    player = Player(app, setup, report.attempt, outage_limit)
     report.expected, report.dlq, report.explain = file.count, setup.dlq, player.explain
     report.counts["lost"] = 0
     report.say(

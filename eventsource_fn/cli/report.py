@@ -16,7 +16,13 @@ from ..engine.values import Cause, Verdict, details
 from .terminal import Terminal
 from .tracebacks import place_of, user_traceback
 
-_COLOURS = {"acked": "green", "retry": "yellow", "skipped": "blue", "logged": "magenta"}
+_COLOURS = {
+    "acked": "green",
+    "retry": "yellow",
+    "postponed": "yellow",
+    "skipped": "blue",
+    "logged": "magenta",
+}
 _INDENT = " " * 15
 _LISTED = 20  # dead letters in the closing table
 _MOST_KINDS = 1_000  # of errors and skipped types, so that a long run's memory stays flat
@@ -46,7 +52,7 @@ class Report:
 
     def attempt(self, verdict: Verdict, outcome: str | None = None) -> None:
         outcome = outcome or verdict.outcome
-        if outcome == "held":
+        if outcome == "held" or verdict.is_only_a_wait:
             return
         self.counts[outcome] = self.counts.get(outcome, 0) + 1
         self._emitted += len(verdict.emitted)
@@ -139,7 +145,7 @@ class Report:
         return ", ".join(results)
 
     def _show_progress(self, expected: int) -> None:
-        settled = sum(self.counts.values()) - self.counts["retry"]
+        settled = sum(self.counts.values()) - self.counts["retry"] - self.counts.get("postponed", 0)
         of = f" of {expected + self._emitted:,}" if expected else ""
         others = [f"{n:,} {_words(key)}" for key, n in self.counts.items() if n and key != "acked"]
         self.terminal.progress(", ".join([f"{settled:,}{of} settled", *others]))

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import asyncio
-import os
-import signal
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from datetime import datetime
-from typing import Any
+from typing import Any, TextIO
 
 import click
 from click.core import ParameterSource
 
 from ..app.errors import ConfigurationError
-from ..app.events import RawEvent
-from ..app.routes import handlers_of
+from ..app.routes import ANY_TYPE
 from ..app.text import one_line
 from ..brokers import EMULATIONS
 from ..brokers.address import Address
 from ..codec.decoding import messages_of
 from ..codec.encoding import Message
+from ..engine.tasks import run_to_the_end
 from ..engine.values import Verdict
 from ..worker.emulated import EmulatedRunner
 from ..worker.runner import Observer, Options, Runner
@@ -28,10 +27,21 @@ from . import options
 from .events_file import read_events
 from .loading import load_app
 from .report import Report
+from .signals import stopping_on_signals
 from .terminal import Terminal, configure_logging, reserved_stdout
 from .wording import explain
 
-_TEMPLATE_FLAGS = {"reference", "events", "template", "function", "parameters", "quiet", "as_json"}
+_TEMPLATE_FLAGS = {
+    "reference",
+    "events",
+    "template",
+    "function",
+    "parameters",
+    "quiet",
+    "as_json",
+    "drain",
+    "outage_limit",
+}
 
 
 @click.command("run-local")
@@ -58,6 +68,13 @@ _TEMPLATE_FLAGS = {"reference", "events", "template", "function", "parameters", 
 @click.option(
     "--retry-delay", type=click.FloatRange(0), metavar="SECONDS", help="Overrides the app's."
 )
+@click.option(
+    "--outage-limit",
+    type=click.FloatRange(0),
+    metavar="SECONDS",
+    help="How long a handler that is down is waited for.  "
+    "[default: the app's; 0 with --drain or an emulation]",
+)
 @click.option("--concurrency", type=click.IntRange(1), metavar="N", help="Overrides the app's.")
 @click.option(
     "--pending-idle-ms",
@@ -65,7 +82,7 @@ _TEMPLATE_FLAGS = {"reference", "events", "template", "function", "parameters", 
     default=60_000,
     show_default=True,
     metavar="MS",
-    help="How long a dead worker keeps its messages, on Redis and SQS.",
+    help="How long a dead worker keeps its messages on Redis and SQS, and counts as alive.",
 )
 @click.option(
     "--grace",
@@ -100,7 +117,8 @@ def run_local(
 
             _refuse_flags_beside_template(events)
             file = stack.enter_context(read_events(events or "-"))
-            return play(reference, template, function, parameters, file, report, as_json)
+            limit = flags["outage_limit"] or 0
+            return play(reference, template, function, parameters, file, report, as_json, limit)
         app = load_app(reference)
         configure_logging(show_failures=as_json)
         is_emulated = flags["broker"] in EMULATIONS
@@ -120,7 +138,7 @@ def run_local(
         elif flags["drain"]:
             report.expected = 0
         messages = messages_of(bodies, runner.manifest, runner.consumer.source.ordered)
-        asyncio.run(_run(runner, messages, report))
+        run_to_the_end(_run(runner, messages, report, out))
         report.summary()
 
 
@@ -128,7 +146,7 @@ def _refuse_flags_beside_template(events: str | None) -> None:
     context = click.get_current_context()
     for option in context.command.params:
         is_given = context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE
-        if is_given and option.name not in _TEMPLATE_FLAGS and option.name != "drain":
+        if is_given and option.name not in _TEMPLATE_FLAGS:
             raise ConfigurationError(
                 f"{option.opts[0]} does not go with --template, which sets that"
             )
@@ -136,9 +154,8 @@ def _refuse_flags_beside_template(events: str | None) -> None:
         raise ConfigurationError("--template needs --events FILE, to fill its queue")
 
 
-async def _run(runner: Runner, messages: Iterator[Message], report: Report) -> None:
+async def _run(runner: Runner, messages: Iterator[Message], report: Report, out: TextIO) -> None:
     loop = asyncio.get_running_loop()
-    signals = 0
 
     def stop() -> None:
         runner.stop()
@@ -146,21 +163,9 @@ async def _run(runner: Runner, messages: Iterator[Message], report: Report) -> N
             grace = f"running handlers have {runner.options.grace:g} s"
             report.terminal.note(f"stopping: {grace}; again to stop at once")
 
-    def on_signal(*_: object) -> None:
-        nonlocal signals
-        signals += 1
-        if signals > 1:
-            with suppress(OSError):
-                os.write(2, b"\nstopped: what was not acknowledged will be delivered again\n")
-            os._exit(1)
-        loop.call_soon_threadsafe(stop)
-
-    previous = {each: signal.signal(each, on_signal) for each in (signal.SIGINT, signal.SIGTERM)}
-    try:
+    outputs = [1, 2] if out is sys.stdout else [out.fileno(), 2]
+    with stopping_on_signals(lambda: loop.call_soon_threadsafe(stop), outputs):
         await runner.run(messages)
-    finally:
-        for each, handler in previous.items():
-            signal.signal(each, handler)
 
 
 class _Observer(Observer):
@@ -183,11 +188,11 @@ class _Observer(Observer):
         if runner.dlq:
             group = f" as group {consumer.source.group}" if consumer.source.group else ""
             report.say(one_line(f"consuming {consumer.source.name}{group}; DLQ {runner.dlq}", 500))
-        types = [name for name, route in runner.manifest.routes.items() if route.handlers]
-        if types := types + ["any other type"] * bool(
-            handlers_of(RawEvent, runner.manifest.handlers)
+        if types := sorted(
+            runner.manifest.handled_types, key=lambda name: (name == ANY_TYPE, name)
         ):
-            report.say(one_line(f"handling {', '.join(types)}", 500))
+            names = ("any other type" if name == ANY_TYPE else name for name in types)
+            report.say(one_line(f"handling {', '.join(names)}", 500))
         if is_emulated and not flags.drain:
             report.say("nothing can publish to an emulation: pass --events FILE, or Ctrl-C to stop")
 

@@ -102,6 +102,8 @@ class _Formatter(logging.Formatter):
         origin = "" if record.name.startswith("eventsource_fn") else f" {record.name}"
         text = f"{record.levelname.lower()}{origin}: {printable(record.getMessage())}"
         error = record.exc_info[1] if record.exc_info else None
+        for frame_line in (record.stack_info or "").splitlines():
+            text += f"\n| {printable(frame_line)}"
         return f"{text}\n{user_traceback(error)}".rstrip() if error else text
 
 

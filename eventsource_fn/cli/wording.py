@@ -12,6 +12,10 @@ def explain(verdict: Verdict, source: Source, dlq: str | None) -> str:
     match source.system:
         case _ if delivery.event:  # A tick, which did not come from the broker.
             return f"again in {wait}" if is_retry else ""
+        case _ if verdict.outcome is Outcome.POSTPONED:
+            return f"uses no attempt; back within {verdict.delay:.2g} s"
+        case "redis" | "rabbitmq" if verdict.is_in_place:
+            return f"not acknowledged; its key waits {wait}"
         case "redis" if is_retry:
             return f"no XACK: {delivery.id} left pending, reclaimed in {wait}"
         case "redis" if error:
@@ -31,6 +35,7 @@ def explain(verdict: Verdict, source: Source, dlq: str | None) -> str:
             return f"to {dlq} with dlq_error_type={error}; " * bool(error) + f"{place} done"
         case "aws_sqs" if is_retry:
             then = "its group waits" if source.ordered else "visible again in"
+            then = "stays in hand for" if verdict.is_in_place and not source.ordered else then
             return f"not deleted; {then} {wait}"
         case "aws_sqs":
             return f"to {dlq} with dlq_error_type={error}, then " * bool(error) + "deleted"

@@ -51,11 +51,18 @@ class DeadLetters:
     ) -> None:
         self._group = group
         self.other_groups: set[str] = set()  # those whose letters have been passed over
+        self.has_seen_any = False  # of any group, matching or not
         sources = (source,) if source else ()
         settings = brokers.settings_for(url, prefix, group=group, dlq=dlq, sources=sources)
+        self._address = settings.address
         self._queue = brokers.make_dead_letter_browser(settings)
         if not group and settings.address.scheme != "sqs":
             raise ConfigurationError("name the group whose dead letters you want: the app's name")
+
+    @property
+    def place(self) -> str:
+        """Where the letters are looked for."""
+        return f"{self._queue.dlq} on {self._address}"
 
     async def __aenter__(self) -> Self:
         try:
@@ -135,6 +142,7 @@ class DeadLetters:
         return count
 
     def _matching(self, page: Sequence[DeadLetter], selection: Selection) -> Sequence[DeadLetter]:
+        self.has_seen_any |= bool(page)
         # Groups can share a DLQ. A letter that names none may be this one's.
         ours = [each for each in page if not self._group or each.group in ("", self._group)]
         if len(ours) < len(page):

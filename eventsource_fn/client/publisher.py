@@ -27,6 +27,7 @@ class Publisher:
         self._settings = brokers.settings_for(url, prefix)
         brokers.check_sender(self._settings)
         self._sender: Sender | None = None
+        self._entries = 0  # Several threads or tasks may each have entered it.
         self._pid = 0  # of the process that made `_sender`
 
     def __repr__(self) -> str:
@@ -42,22 +43,25 @@ class Publisher:
             await sender.close()
 
     async def __aenter__(self) -> Self:
+        self._entries += 1
         try:
             await self._connection().connect()
         except BaseException:
-            await self.close()
+            await self.__aexit__()
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.close()
+        self._entries -= 1
+        if not self._entries:
+            await self.close()
 
     def __enter__(self) -> BlockingPublisher:
         _block_on(self.__aenter__)
         return BlockingPublisher(self)
 
     def __exit__(self, *_: object) -> None:
-        _block_on(self.close)
+        _block_on(self.__aexit__)
 
     def _connection(self) -> Sender:
         # After a fork, the parent's connection is the parent's alone.

@@ -34,7 +34,8 @@ class Decoded(msgspec.Struct, eq=False):
     event: Event | None = None
     handlers: tuple[Handler, ...] = ()
     id_scope: str = ""
-    error: PermanentError | None = None
+    error: Exception | None = None
+    is_unhandled: bool = False  # its type has no handler in this app, ignored or not
 
 
 class Decoder:
@@ -45,6 +46,7 @@ class Decoder:
         self._routes = manifest.routes
         self._adapters = {name: StructAdapter(route.cls) for name, route in self._routes.items()}
         self._wildcards = handlers_of(RawEvent, manifest.handlers)
+        self._spellings = {_letters(n): n for n, route in self._routes.items() if route.handlers}
         is_standard = not manifest.type_field and not manifest.id_field
         self._bare = {it.cls: it for it in self._routes.values() if it.handlers and is_standard}
         self._decode_bare = union_decoder(self._bare)
@@ -138,12 +140,16 @@ class Decoder:
         )
 
     def _assign(self, decoded: Decoded, handlers: tuple[Handler, ...]) -> Decoded:
-        decoded.handlers = handlers
+        decoded.handlers, decoded.is_unhandled = handlers, not handlers
         if not handlers and decoded.event_type not in self._app.ignored:
             name = one_line(decoded.event_type)
-            decoded.error = NoHandlerError(
-                f"no handler for {name}: add one, or call app.ignore({name!r})"
+            handled = self._spellings.get(_letters(decoded.event_type))
+            problem = f", which differs from {handled} only in spelling: mend the producer"
+            decoded.error = error = NoHandlerError(
+                f"no handler for {name}{problem if handled else ': add one'}, "
+                f"or call app.ignore({name!r})"
             )
+            error.is_near_miss = handled is not None
         return decoded
 
     def _tick_in(self, content: Content, event_type: str) -> Decoded | None:
@@ -178,6 +184,10 @@ def messages_of(bodies: Iterable[bytes], app: Manifest, with_keys: bool) -> Iter
         except Exception:
             key = None  # The engine reports this when the message is delivered.
         yield message if key is None else Message(message.body, message.headers, str(key))
+
+
+def _letters(event_type: str) -> str:
+    return "".join(filter(str.isalnum, event_type[:1000].casefold()))
 
 
 def _raw(content: Content, decoded: Decoded) -> RawEvent:

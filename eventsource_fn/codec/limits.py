@@ -1,6 +1,5 @@
 """The largest and the deepest message that is decoded."""
 
-import re
 from itertools import accumulate
 
 from ..app.errors import DeserializationError
@@ -12,7 +11,8 @@ MAX_DEPTH = 128
 # Valid JSON of at most this size cannot be too deep, so it needs no check.
 SAFE_BYTES = 2 * MAX_DEPTH
 
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_PIECE = 2**16
+_OTHERS = bytes(set(range(256)) - set(b'[]{}"'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
@@ -25,6 +25,14 @@ def check_limits(body: bytes) -> None:
 
 def _is_too_deep(body: bytes) -> bool:
     # Parsers give up at a depth that differs between Python versions and call stacks.
-    outside_strings = b"".join(re.sub(rb"\\.", b"", body).split(b'"')[::2])
-    steps = memoryview(outside_strings.translate(_STEPS, _NOT_BRACKETS)).cast("b")
-    return any(map(MAX_DEPTH.__lt__, accumulate(steps)))
+    # In pieces, since splitting a whole body at its quotes takes many times its size.
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    depth = in_string = 0
+    for start in range(0, len(unescaped), _PIECE):
+        parts = unescaped[start : start + _PIECE].translate(_STEPS, _OTHERS).split(b'"')
+        steps = memoryview(b"".join(parts[in_string::2])).cast("b")
+        depths = list(accumulate(steps, initial=depth))
+        if max(depths) > MAX_DEPTH:
+            return True
+        depth, in_string = depths[-1], (in_string + len(parts) - 1) % 2
+    return False

@@ -112,14 +112,20 @@ class _Stored(msgspec.Struct, eq=False):
 
 
 class Player:
-    def __init__(self, app: App, setup: SqsSetup, report: Callable[[Verdict, str], None]) -> None:
+    def __init__(
+        self,
+        app: App,
+        setup: SqsSetup,
+        report: Callable[[Verdict, str], None],
+        outage_limit: float = 0,
+    ) -> None:
         self._setup = setup
         self._report = report
         self._verdicts: dict[str, Verdict] = {}
         self._explanation = ""
         host = Host(app)
         # Nothing may leave the process, whatever the variables name.
-        host.report = self._hear
+        host.report, host.outage_limit = self._hear, outage_limit
         host.store = MemoryStore() if setup.variables.get(DEDUPE_STORE) else None
         host.publish = host.publish and publish_nowhere
         host.dead_letter = host.dead_letter and _keep_dead_letter
@@ -176,7 +182,7 @@ class Player:
 
     def _hear(self, verdict: Verdict) -> None:
         if verdict.is_in_place:
-            self._say(verdict, Outcome.RETRY, "again within this invocation")
+            self._say(verdict, verdict.outcome, "again within this invocation")
         else:
             self._verdicts[verdict.delivery.id] = verdict
 

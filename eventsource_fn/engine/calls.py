@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
+import math
+import time
+import traceback
 from collections.abc import Callable, Hashable
+from types import FrameType
+from typing import Any
 
 import msgspec
 
@@ -28,10 +34,13 @@ class Call(msgspec.Struct, eq=False):
     publish: Publish | None
     # Takes a result in place of the one that the task owes. None once nobody waits for a result.
     on_result: Callable[[Call, HandlerResult], None] | None
+    serial: int = msgspec.field(default_factory=itertools.count().__next__)
     task: Task | None = None
     thread: ThreadCall | None = None
     started: float = 0.0
+    ends: float = math.inf
     has_timed_out: bool = False
+    awaited_since: float = 0.0  # as a straggler
 
     @property
     def is_running(self) -> bool:
@@ -45,6 +54,36 @@ class Call(msgspec.Struct, eq=False):
         if self.on_result:  # Otherwise it was cut off, which is not its failure.
             log_failure(self.handler.name, error, self.decoded, self.attempt)
         return HandlerResult(self.handler.name, error)
+
+    def log_stack(self) -> None:
+        """Where it is waiting."""
+        frames: list[FrameType] = []
+        if self.thread and not self.thread.has_returned:
+            frames = self.thread.frames()
+        else:
+            step: Any = self.task.get_coro() if self.task else None
+            while frame := getattr(step, "cr_frame", None) or getattr(step, "gi_frame", None):
+                frames.append(frame)
+                step = getattr(step, "cr_await", None) or getattr(step, "gi_yieldfrom", None)
+        theirs = (
+            it for it in frames if not it.f_globals.get("__name__", "").startswith(__package__)
+        )
+        stack = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in theirs)
+        name, decoded = self.handler.name, self.decoded
+        message = "%s has been running for %.0f s on %s %s"
+        facts = (
+            name,
+            time.monotonic() - self.started,
+            *map(one_line, (decoded.event_type, decoded.event_id)),
+        )
+        # By hand, since `stack_info=True` would give the watchdog's own stack.
+        logger, text = logging.getLogger("eventsource_fn"), "".join(stack.format()).rstrip()
+        if logger.isEnabledFor(logging.WARNING):
+            logger.handle(
+                logger.makeRecord(
+                    logger.name, logging.WARNING, __file__, 0, message, facts, None, sinfo=text
+                )
+            )
 
     def timeout_error(self) -> TimeoutError:
         return TimeoutError(f"{self.handler.name} did not finish within {self.handler.timeout:g} s")

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from ..app.errors import NO_HANDLER, ClaimedElsewhereError, Failure, NoHandlerError, is_permanent
+from ..app.errors import (
+    NO_HANDLER,
+    ClaimedElsewhereError,
+    Failure,
+    NoHandlerError,
+    NotYetError,
+    StoreUnreachableError,
+    is_permanent,
+)
 from ..app.policy import NO_RETRIES, RetryPolicy, backoff
-from .values import REPLAY_GROUP, Delivery, HandlerResult, Outcome, Source
+from .dedupe import CLAIM_SECONDS
+from .values import NO_PROGRESS, REPLAY_GROUP, Delivery, HandlerResult, Outcome, Source
 
 # Four waits for another worker's dedupe claim take 1.5 s. A function is billed while it waits.
 _POSTPONEMENTS_IN_A_FUNCTION = 4
@@ -20,33 +29,35 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True):
 
     source: Source
     policy: RetryPolicy
+    is_worker: bool  # it can wait: for a broker to confirm a write, or for an outage to end
     last_resort: Outcome  # after the last attempt: DEAD_LETTERED, LOGGED, or RETRY with no DLQ
     can_retry_in_place: bool
-    most_postponements: float
-    repeats_writes: bool  # a retry or dead letter that was not confirmed is written again
+    waits_keep_the_key: bool  # while a message waits in hand, so do the later ones of its key
+    skips_unknown: bool
+    outage_limit: float  # 0 if outages are not waited out
 
     @classmethod
-    def of_worker(cls, source: Source, policy: RetryPolicy, *, has_dlq: bool) -> Rules:
+    def of(
+        cls,
+        source: Source,
+        policy: RetryPolicy,
+        *,
+        is_worker: bool,
+        has_dlq: bool,
+        keeps_unknown: bool = False,
+    ) -> Rules:
+        last_resort = Outcome.LOGGED if source.logs_failures else Outcome.RETRY
+        last_resort = Outcome.DEAD_LETTERED if has_dlq else last_resort
         return cls(
             source=source,
             policy=policy if source.retries else NO_RETRIES,
-            last_resort=_last_resort(source, has_dlq),
-            can_retry_in_place=True,
-            most_postponements=math.inf,
-            repeats_writes=True,
-        )
-
-    @classmethod
-    def of_function(cls, source: Source, policy: RetryPolicy, *, has_dlq: bool) -> Rules:
-        last_resort = _last_resort(source, has_dlq)
-        return cls(
-            source=source,
-            policy=policy if source.retries else NO_RETRIES,
+            is_worker=is_worker,
             last_resort=last_resort,
-            # With no DLQ, retrying within the invocation would only delay the platform's retry.
-            can_retry_in_place=last_resort is not Outcome.RETRY,
-            most_postponements=_POSTPONEMENTS_IN_A_FUNCTION,
-            repeats_writes=False,
+            # With no DLQ, retrying within an invocation would only delay the platform's retry.
+            can_retry_in_place=is_worker or last_resort is not Outcome.RETRY,
+            waits_keep_the_key=source.retry_in_place or source.ordered or not is_worker,
+            skips_unknown=source.shared and not keeps_unknown,
+            outage_limit=policy.outage_limit if has_dlq else 0,
         )
 
 
@@ -59,6 +70,12 @@ class Attempt(msgspec.Struct):
     seconds_left: float = math.inf
     names_a_type: bool = True
     is_revoked: bool = False
+    longest_timeout: float = math.inf  # of its handlers
+    down_since: Mapping[str, float] = NO_PROGRESS.down_since  # of the handlers that failed
+
+    @property
+    def is_first(self) -> bool:
+        return self.number == 1 and not self.postponements
 
 
 class Decision(msgspec.Struct, frozen=True):
@@ -71,17 +88,15 @@ ACK, SKIP, HOLD = Decision(Outcome.ACKED), Decision(Outcome.SKIPPED), Decision(O
 
 
 def decide(results: Iterable[HandlerResult], attempt: Attempt, rules: Rules) -> Decision:
-    errors = [error for _, error in failures_of(results, rules)]
-    if not errors:
+    failures = failures_of(results, rules)
+    if not failures:
         return ACK if any(result.handler != NO_HANDLER for result in results) else SKIP
     if attempt.is_revoked:
         return HOLD
-    policy = rules.policy
+    policy, errors = rules.policy, [error for _, error in failures]
     retry = Decision(Outcome.RETRY, policy.delay_after(attempt.number))
-    if all(isinstance(error, ClaimedElsewhereError) for error in errors):
-        if attempt.postponements < rules.most_postponements:
-            return Decision(Outcome.POSTPONED, backoff(attempt.postponements + 1, longest=2), True)
-        return retry
+    if all(_is_excused(*failure, attempt) for failure in failures):
+        return _without_blame(errors, retry, attempt, rules)
     if rules.source.refuses_untyped and not attempt.names_a_type:
         return retry
     is_last = attempt.number > policy.max_retries or all(map(is_permanent, errors))
@@ -95,6 +110,34 @@ def decide(results: Iterable[HandlerResult], attempt: Attempt, rules: Rules) -> 
     return Decision(Outcome.RETRY, min(retry.delay, share), True)
 
 
+def _is_excused(handler: str, error: Exception, attempt: Attempt) -> bool:
+    if isinstance(error, ClaimedElsewhereError):
+        # Postponements last over a second each. A claim that outlasts both its handler's timeout
+        # and a dead worker's lease is held by a thread that hangs, and may never be released.
+        return attempt.postponements < attempt.longest_timeout + CLAIM_SECONDS
+    if isinstance(error, NotYetError) and not isinstance(error, StoreUnreachableError):
+        return True
+    return handler in attempt.down_since and not is_permanent(error)
+
+
+def _without_blame(
+    errors: list[Exception], retry: Decision, attempt: Attempt, rules: Rules
+) -> Decision:
+    """None of the failures is the event's fault, so this is never a dead letter."""
+    # A source that counts every delivery would use up the message's own limit.
+    in_hand = attempt.in_place or not rules.source.remembers
+    later = Decision(Outcome.POSTPONED, backoff(attempt.postponements + 1, longest=2), in_hand)
+    if not rules.is_worker:
+        is_a_claim = all(isinstance(error, ClaimedElsewhereError) for error in errors)
+        return (
+            later if is_a_claim and attempt.postponements < _POSTPONEMENTS_IN_A_FUNCTION else retry
+        )
+    has_run = not all(isinstance(error, NotYetError) for error in errors)
+    if has_run and attempt.is_first and rules.policy.max_retries:
+        return Decision(Outcome.RETRY, retry.delay, in_hand)
+    return later
+
+
 def failures_of(results: Iterable[HandlerResult], rules: Rules) -> list[Failure]:
     """On a shared bus, a type with no handler is another app's, and no failure."""
     return [
@@ -102,27 +145,26 @@ def failures_of(results: Iterable[HandlerResult], rules: Rules) -> list[Failure]
         for result in results
         if result.error is not None
         and not (
-            rules.source.shared
+            rules.skips_unknown
             and result.handler == NO_HANDLER
             and isinstance(result.error, NoHandlerError)
+            and not result.error.is_near_miss
         )
     ]
 
 
 def first_attempt(delivery: Delivery, is_behind_another: bool, rules: Rules) -> Attempt:
-    source = rules.source
+    source, number, progress = rules.source, delivery.attempt, delivery.progress
     if not rules.can_retry_in_place:
-        return Attempt(delivery.attempt)
-    if source.ordered and is_behind_another and delivery.attempt > 1:
+        return Attempt(number)
+    if source.ordered and is_behind_another and number > 1:
         # Whenever the message ahead of it failed, the source delivered this one again too and
         # counted that, though it never ran. So it starts from 1, and the engine does the counting.
         return Attempt(1, in_place=True)
-    return Attempt(delivery.attempt, source.retry_in_place)
-
-
-def must_run_alone(delivery: Delivery, rules: Rules) -> bool:
-    """After this many crashes, only running by itself shows whether it is the cause."""
-    return delivery.crashes > rules.policy.max_retries
+    # Crashes have used up some of a suspect's deliveries, so its retries must not use more.
+    in_place = source.retry_in_place or (not source.remembers and delivery.is_suspect)
+    # A worker of version 0.1 counts an attempt, but leaves the progress as it was.
+    return Attempt(number, in_place, progress.postponements if progress.attempt == number else 0)
 
 
 def is_for_another_group(delivery: Delivery, rules: Rules) -> bool:

@@ -9,7 +9,7 @@ import uuid
 from enum import Enum
 from typing import Protocol
 
-from ..app.errors import ClaimedElsewhereError
+from ..app.errors import BrokerError, ClaimedElsewhereError, StoreUnreachableError
 from ..app.text import describe
 from .tasks import Tasks
 
@@ -50,8 +50,11 @@ class Claim:
         """False if the handler has already succeeded for this key."""
         try:
             status = await self._claim()
-        except Exception:
-            await self.release()  # The store may have taken it, and only the answer was lost.
+        except Exception as error:
+            # The store may have taken it, and only the answer was lost.
+            self._tasks.start(self._free())
+            if isinstance(error, BrokerError | TimeoutError):
+                raise StoreUnreachableError(describe(error)) from None
             raise
         if status is Status.BUSY:
             raise ClaimedElsewhereError("another worker is running this handler for the same key")
@@ -60,17 +63,24 @@ class Claim:
         return status is Status.CLAIMED
 
     async def record(self, seconds: float) -> None:
+        """The handler has succeeded, and failing it now would only repeat its side effect."""
         self._stop_renewing()
-        async with asyncio.timeout(_STORE_TIMEOUT):
-            await self._store.record(self._key, seconds)
+        try:
+            async with asyncio.timeout(_STORE_TIMEOUT):
+                await self._store.record(self._key, seconds)
+        except Exception as error:
+            log.warning("a dedupe record was not written: %s", describe(error))
 
     async def release(self) -> None:
         self._stop_renewing()
+        await self._free(logging.WARNING)
+
+    async def _free(self, level: int = logging.DEBUG) -> None:
         try:
             async with asyncio.timeout(_STORE_TIMEOUT):
                 await self._store.release(self._key, self._token)
         except Exception as error:
-            log.warning("a dedupe claim was left to expire: %s", describe(error))
+            log.log(level, "a dedupe claim was left to expire: %s", describe(error))
 
     def _stop_renewing(self) -> None:
         if self._renewal:

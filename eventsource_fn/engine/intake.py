@@ -6,7 +6,8 @@ import asyncio
 import contextvars
 import logging
 import math
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
 import msgspec
@@ -15,18 +16,19 @@ from . import telemetry
 from .decide import Rules
 from .frames import FirstTracebacks
 from .tasks import Task
-from .values import Delivery, Publish, Verdict, WriteDeadLetter
+from .values import Delivery, Progress, Publish, Verdict, WriteDeadLetter
 
 log = logging.getLogger("eventsource_fn")
 
 
 class Outlets(msgspec.Struct, frozen=True, kw_only=True):
-    """Where the engine's decisions go. With no `retry`, the platform retries by itself."""
+    """Where the engine's decisions go. With no `redeliver`, the platform retries by itself."""
 
     report: Callable[[Verdict], object] | None = None  # hears of every attempt
     publish: Publish | None = None
     dead_letter: WriteDeadLetter | None = None
-    retry: Callable[[Delivery, float], Awaitable[None]] | None = None
+    redeliver: Callable[[Delivery, float, Progress], Awaitable[None]] | None = None
+    is_handled_elsewhere: Callable[[str], Awaitable[bool]] | None = None  # takes a type
     # While a delivery is marked, a crash of the process is its doing.
     mark_alone: Callable[[Delivery, bool], Awaitable[None]] | None = None
 
@@ -43,18 +45,29 @@ class Intake:
         self.telemetry = telemetry.current()
         self.context = contextvars.copy_context()  # each handler call gets a copy
         self.tracebacks = FirstTracebacks()
-        self.unsettled: dict[Unsettled, None] = {}  # in arrival order
+        self.unsettled: dict[Delivery, Unsettled] = {}  # in arrival order
         self.cancelled: set[Task] = set()  # handlers that were cut off, and are cleaning up
         self._is_settled = asyncio.Event()
 
-    def forget(self, message: Unsettled) -> None:
-        del self.unsettled[message]
+    def forget(self, delivery: Delivery) -> None:
+        del self.unsettled[delivery]
         if not self.unsettled:
             self._is_settled.set()
 
     def hold_all(self, *, even_if_running: bool = True) -> None:
-        for message in list(self.unsettled):
+        for message in list(self.unsettled.values()):
             message.hold(even_if_running=even_if_running)
+
+    async def give_up(self, deliveries: Sequence[Delivery], seconds: float) -> None:
+        """Hold those that are not running, and wait so long for the others to be settled."""
+        for delivery in deliveries:
+            if message := self.unsettled.get(delivery):
+                message.hold(even_if_running=False)
+        ends = time.monotonic() + seconds
+        while (
+            deliveries := [it for it in deliveries if it in self.unsettled]
+        ) and time.monotonic() < ends:
+            await asyncio.sleep(0.02)
 
     async def settle_within(self, seconds: float, cleanup: float) -> None:
         """Then cut off what is left, and give cancelled handlers `cleanup` seconds to end."""

@@ -59,14 +59,15 @@ class Invoker:
 
     def _chain(self, handler: Handler) -> Step:
         run: Run = _on_the_loop if handler.is_async else _on_a_thread
-        if handler.timeout:
-            run = self._within(handler.timeout, run)
+        run = self._within(handler.timeout, run)
         step = self._with_context(run) if handler.takes_context else _with_event(handler, run)
         return self._once(step) if handler.dedupe else step
 
     def _within(self, timeout: float, run: Run) -> Run:
         async def timed(call: Call, arguments: tuple[Any, ...]) -> None:
             ends = time.monotonic() + timeout
+            # A task that starts eagerly is running before anyone has been told of it.
+            call.task = call.task or asyncio.current_task()
             self._watchdog.watch(call, ends)
             try:
                 await run(call, arguments)
@@ -90,8 +91,8 @@ class Invoker:
             handler, decoded = call.handler, call.decoded
             assert decoded.event
             outbox = Outbox(decoded.event, (self._manifest.name, handler.name, decoded.id_scope))
-            ends = time.monotonic() + handler.timeout if handler.timeout else call.deadline
-            state, ends = self._states.get(handler.lifespan), min(ends, call.deadline)
+            state = self._states.get(handler.lifespan)
+            ends = min(time.monotonic() + handler.timeout, call.deadline)
             context = Context(outbox, call.attempt, call.message_id, decoded.headers, state, ends)
             try:
                 await run(call, (decoded.event, context))
@@ -119,7 +120,6 @@ class Invoker:
             try:
                 result = await step(call)
                 _raise_if_cut_off(call)
-                await claim.record(self._manifest.dedupe_ttl)
             except BaseException:
                 if call.thread and not call.thread.has_returned:
                     # It may be in the middle of the side effect, so it keeps the claim.
@@ -127,6 +127,7 @@ class Invoker:
                 else:
                     await claim.release()
                 raise
+            await claim.record(self._manifest.dedupe_ttl)
             return result
 
         return once

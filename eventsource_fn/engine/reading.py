@@ -25,9 +25,10 @@ def read(
         except Exception as error:
             first.error = DeserializationError(f"ordering_key raised {describe(error)}")
     if delivery.crashed_alone:
+        first.is_unhandled = False
         first.error = ProcessCrashError(
-            f"the process died {delivery.crashes} times with this message in hand, "
-            "the last time while nothing else was running"
+            "the process died again and again with this message in hand, the last time while "
+            "nothing else was running"
         )
         return [first], key
     return events, key

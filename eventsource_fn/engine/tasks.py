@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import sys
+import threading
 from collections.abc import Callable, Coroutine
 from contextvars import Context
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 Task = asyncio.Task[None]
 
@@ -56,3 +59,24 @@ def start_eagerly(
     if sys.version_info >= (3, 12) and loop.get_task_factory() is None:
         return asyncio.Task(coroutine, loop=loop, context=context, eager_start=True)
     return loop.create_task(coroutine, context=context)
+
+
+def close_loop(loop: asyncio.AbstractEventLoop, seconds: float) -> None:
+    """As `asyncio.run` ends, but a task that ignores its cancellation cannot hold it up."""
+    tasks = asyncio.all_tasks(loop)
+    for task in tasks:
+        task.cancel()
+    if tasks and loop.run_until_complete(asyncio.wait(tasks, timeout=seconds))[1]:
+        # Like a hung thread, it goes on until the process exits. Dropping it would resume it.
+        threading.Thread(target=loop.run_forever, daemon=True).start()
+    else:
+        loop.run_until_complete(loop.shutdown_asyncgens())
+        loop.close()
+
+
+def run_to_the_end(main: Coroutine[Any, Any, T]) -> T:
+    loop = (runner := asyncio.Runner()).get_loop()
+    try:
+        return runner.run(main)
+    finally:
+        close_loop(loop, 1.0)

@@ -9,10 +9,13 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import os
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 from .frames import forget_frames
@@ -25,10 +28,11 @@ IDLE_SECONDS = 10.0
 class ThreadCall:
     """A function call on a thread. Cancelling the wait for its result does not stop it."""
 
-    __slots__ = ("_outcome", "_returned", "has_returned", "on_return")
+    __slots__ = ("_outcome", "_returned", "_thread", "has_returned", "on_return")
 
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self.has_returned = False
+        self._thread = 0
         self.on_return: Callable[[], object] | None = None
         self._outcome: tuple[Any, BaseException | None] = (None, None)
         self._returned: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -37,9 +41,18 @@ class ThreadCall:
     async def result(self) -> Any:
         await self._returned
         (result, error), self._outcome = self._outcome, (None, None)
-        if error is not None:
-            raise error
+        try:
+            if error is not None:
+                raise error
+        finally:
+            del error  # Its traceback has this frame, and the cycle would keep the handler's too.
         return result
+
+    def frames(self) -> list[FrameType]:
+        """Its stack, outermost first."""
+        frame = sys._current_frames().get(self._thread)
+        frames = [each for each, _ in traceback.walk_stack(frame)] if frame else []
+        return [each for each in reversed(frames) if each.f_globals is not vars(threading)]
 
     def _finish(self) -> None:
         self.has_returned = True
@@ -98,6 +111,7 @@ class _Pool:
         function: Callable[..., Any],
         arguments: tuple[Any, ...],
     ) -> None:
+        call._thread = threading.get_ident()
         try:
             call._outcome = context.run(function, *arguments), None
         except BaseException as error:

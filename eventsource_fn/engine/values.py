@@ -14,6 +14,7 @@ from ..app.errors import (
     DeserializationError,
     Failure,
     HandlerDispatchError,
+    NotYetError,
     UnfinishedError,
     is_permanent,
 )
@@ -39,12 +40,34 @@ class Source(msgspec.Struct, frozen=True, kw_only=True):
     shared: bool = False  # every app sees every event, so other apps' types are skipped
     ordered: bool = False  # a failure holds back the later messages of its key
     retry_in_place: bool = False  # the source can neither delay nor count a single message
+    remembers: bool = False  # it can delay a message without counting that, and keep its `Progress`
     logs_failures: bool = False  # there is no DLQ by design: a last failure is logged
     retries: bool = True  # if not, the first attempt is the last
     refuses_untyped: bool = False  # what names no type is a wrong call, and is not dead-lettered
 
 
 MEMORY = Source(system="memory", name="memory", shared=True, logs_failures=True, retries=False)
+
+
+class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a postponed or retried message takes along. Brokers store it: see docs/formats.md."""
+
+    attempt: int = 1  # the one to come
+    postponements: int = 0  # within that attempt
+    succeeded: tuple[tuple[int, str], ...] = ()  # the event's place in the message, and the handler
+    down_since: Mapping[str, float] = {}  # by handler; in epoch seconds, like `written_at`
+    written_at: float = 0.0
+
+    @property
+    def is_plain_retry(self) -> bool:
+        """The attempt's number says it all."""
+        return not self.postponements and not self.down_since
+
+
+NO_PROGRESS = Progress()
+
+# One crash is as likely a lost machine. After two, only running alone shows whose fault it is.
+SUSPECT_CRASHES = 2
 
 
 class Delivery(msgspec.Struct, eq=False):
@@ -62,6 +85,11 @@ class Delivery(msgspec.Struct, eq=False):
     revoked: bool = False  # set by the broker once the message is no longer this worker's
     event: Event | None = None  # in place of a body, for an event that never left the process
     error: str | None = None  # why the shim could not extract a body
+    progress: Progress = NO_PROGRESS
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.crashes >= SUSPECT_CRASHES
 
     @property
     def fallback_id(self) -> str:
@@ -160,6 +188,12 @@ class Verdict(msgspec.Struct, eq=False):
     delay: float = 0.0  # until the retry
     is_in_place: bool = False  # the retry is the engine's own: the delivery stays in hand
     cause: Cause | None = None
+
+    @property
+    def is_only_a_wait(self) -> bool:
+        """It was postponed with nothing to show: no handler has failed or emitted."""
+        is_quiet = not self.emitted and all(isinstance(e, NotYetError) for _, e in self.failures)
+        return self.outcome is Outcome.POSTPONED and is_quiet
 
 
 Publish = Callable[..., Awaitable[None]]  # takes events

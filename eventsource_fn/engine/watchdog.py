@@ -7,12 +7,13 @@ import math
 import time
 from collections.abc import Hashable
 
-from ..app.errors import ServiceError
+from ..app.errors import NoThreadsError
 from .calls import Call
 from .tasks import Tasks
 
 # How long a cancelled handler gets for its `finally` blocks, such as a rollback.
 CLEANUP_SECONDS = 3.0
+STACK_SECONDS = 60.0
 
 # A straggler is waited for ten times as long as it had run, within these bounds.
 _LEAST_PATIENCE, _MOST_PATIENCE = 3.0, 60.0
@@ -22,27 +23,30 @@ class Watchdog:
     def __init__(self, concurrency: int, tasks: Tasks) -> None:
         self._tasks = tasks
         self._most_stragglers = max(2 * concurrency, 8)
-        self._stragglers: dict[Call, float] = {}  # and until when each is waited for
-        self._timed: dict[Call, float] = {}  # and when each one's time is up
+        self._stragglers: dict[Call, float] = {}  # and how long each is waited for
+        self._timed: dict[Call, float] = {}  # and when each is next looked at
         # One timer serves all calls: nearly all finish in time, and a timer each is slow.
         self._timer: asyncio.TimerHandle | None = None
         self._next_check = math.inf
 
     def watch(self, call: Call, ends: float) -> None:
-        self._timed[call] = ends
-        if ends < self._next_check:
-            self._check_at(ends)
+        call.ends = ends
+        self._timed[call] = moment = min(ends, call.started + STACK_SECONDS)
+        if moment < self._next_check:
+            self._check_at(moment)
 
     def unwatch(self, call: Call) -> None:
         self._timed.pop(call, None)
 
     def interrupt(self, call: Call) -> None:
         """Cancel the call. Its thread, or a task that ignores this, makes it a straggler."""
-        if call.task:
+        # Only once: a second cancellation would abort the rollback that the first has started.
+        if call.task and call not in self._stragglers:
             call.task.cancel()
-            now = time.monotonic()
-            patience = min(max(10 * (now - call.started), _LEAST_PATIENCE), _MOST_PATIENCE)
-            self._stragglers.setdefault(call, now + patience)
+            patience = min(
+                max(10 * (time.monotonic() - call.started), _LEAST_PATIENCE), _MOST_PATIENCE
+            )
+            self._stragglers[call] = patience
 
     def straggler_ahead_of(self, key: Hashable | None, event_id: str) -> Call | None:
         """One that a message must wait for: it has the message's key, or the last free thread."""
@@ -50,9 +54,9 @@ class Watchdog:
             return None
         self._stragglers = {call: t for call, t in self._stragglers.items() if call.is_running}
         if len(self._stragglers) >= self._most_stragglers:
-            if self.is_overdue(newest := max(self._stragglers, key=self._stragglers.__getitem__)):
+            if self.overdue_by(newest := next(reversed(self._stragglers))):
                 names = ", ".join(sorted({call.handler.name for call in self._stragglers}))
-                raise ServiceError(
+                raise NoThreadsError(
                     f"{len(self._stragglers)} calls of {names} ran out of time and have not "
                     "returned, and only a new process can free their threads"
                 )
@@ -60,12 +64,20 @@ class Watchdog:
         for call in self._stragglers:
             # Its dedupe claim would keep a retry of the same event waiting for ever.
             holds_claim = call.handler.dedupe and call.decoded.event_id == event_id
-            if (key is not None and call.key == key) or (holds_claim and self.is_overdue(call)):
+            if (key is not None and call.key == key) or (holds_claim and self.overdue_by(call)):
                 return call
         return None
 
-    def is_overdue(self, straggler: Call) -> bool:
-        return time.monotonic() > self._stragglers[straggler]
+    def overdue_by(self, straggler: Call) -> float:
+        """0 while it is still waited for. That starts when a message first has to wait, and not
+        before, since a function may have been frozen in between.
+        """
+        straggler.awaited_since = straggler.awaited_since or time.monotonic()
+        return max(time.monotonic() - straggler.awaited_since - self._stragglers[straggler], 0)
+
+    def handler_of(self, task: object) -> str | None:
+        """Safe to call from another thread."""
+        return next((it.handler.name for it in list(self._timed) if it.task is task), None)
 
     def close(self) -> None:
         self._check_at(math.inf)
@@ -85,6 +97,10 @@ class Watchdog:
                 self.unwatch(call)
                 if call.on_result:
                     call.on_result(call, call.failed(call.timeout_error()))
+            elif now < call.ends:
+                self._timed[call] = call.ends
+                if not call.handler.schedule:  # A job may well take hours.
+                    call.log_stack()
             else:
                 call.has_timed_out = True
                 self._timed[call] = now + CLEANUP_SECONDS

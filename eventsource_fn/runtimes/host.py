@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import math
 import os
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+
+from msgspec.structs import replace
 
 from .. import brokers
 from ..app.errors import ConfigurationError
@@ -21,11 +21,9 @@ from ..engine.decide import Rules
 from ..engine.dedupe import DedupeStore
 from ..engine.intake import Intake, Outlets
 from ..engine.threads import ThreadCall
-from ..engine.values import Cause, Delivery, Outcome, Publish, Source, Verdict, WriteDeadLetter
+from ..engine.values import Cause, Delivery, Publish, Source, Verdict, WriteDeadLetter
 from ..service import Service
 from ..stores import open_store
-
-log = logging.getLogger("eventsource_fn")
 
 EMIT_TO = "EVENTSOURCE_FN_EMIT_TO"
 DEAD_LETTERS = "EVENTSOURCE_FN_DEAD_LETTERS"
@@ -44,7 +42,8 @@ class Host:
         self.timeout = _seconds(os.environ[TIMEOUT]) if os.environ.get(TIMEOUT) else timeout
         emit_to = emit_to or os.environ.get(EMIT_TO)
         self._publisher = Publisher(emit_to) if emit_to else None
-        # `run-local --template` and `invoke` replace some of these four.
+        # `run-local --template` and `invoke` replace some of these five.
+        self.outage_limit: float | None = None
         self.report: Callable[[Verdict], object] | None = None
         self.publish: Publish | None = self._publisher.publish if self._publisher else None
         self.dead_letter: WriteDeadLetter | None = None
@@ -82,16 +81,22 @@ class Host:
         seconds_left = self.timeout if seconds_left is None else seconds_left
         ends = time.monotonic() + seconds_left
         service = await self.start()
-        rules = Rules.of_function(
-            source, manifest_of(self.app).policy, has_dlq=bool(self.dead_letter)
+        manifest = manifest_of(self.app)
+        policy = manifest.policy
+        if self.outage_limit is not None:
+            policy = replace(policy, outage_limit=self.outage_limit)
+        rules = Rules.of(
+            source,
+            policy,
+            is_worker=False,
+            has_dlq=bool(self.dead_letter),
+            keeps_unknown=manifest.keeps_unknown,
         )
         outlets = Outlets(report=self.report, publish=self.publish, dead_letter=self.dead_letter)
         # Handlers that are cut off get most of the margin to clean up; the answer needs the rest.
         margin = min(max(seconds_left / 10, 0.1), 1.0)
         intake = Intake(rules, outlets, ends - margin)
         verdicts = await service.run(intake, deliveries, cleanup=margin * 0.75)
-        if source.shared:
-            _log_skipped(verdicts)
         # The platform may freeze the process as soon as it has its answer.
         if intake.telemetry and (self._hung_flush is None or self._hung_flush.has_returned):
             budget = min(max(ends - time.monotonic(), 0) / 2, _LONGEST_FLUSH)
@@ -121,11 +126,3 @@ def _seconds(text: str) -> float:
         if float(text) > 0:
             return float(text)
     raise ConfigurationError(f"{TIMEOUT} must be a number of seconds, not {one_line(text)}")
-
-
-def _log_skipped(verdicts: list[Verdict]) -> None:
-    skipped = Counter(each.event_type for each in verdicts if each.outcome is Outcome.SKIPPED)
-    if skipped:
-        log.info(
-            "skipped: %s", one_line(", ".join(f"{n} {name}" for name, n in skipped.items()), 1000)
-        )

@@ -13,8 +13,9 @@ from ..engine.dedupe import DedupeStore
 VARIABLE = "EVENTSOURCE_FN_DEDUPE_STORE"
 
 SCHEMES = {
-    "redis": ("redis", "RedisStore", "redis"),
-    "rediss": ("redis", "RedisStore", "redis"),
+    **dict.fromkeys(
+        ("redis", "rediss", "redis+sentinel", "rediss+sentinel"), ("redis", "RedisStore", "redis")
+    ),
     "dynamodb": ("dynamodb", "DynamoDBStore", "aws"),
 }
 

@@ -38,6 +38,8 @@ class Result(Observer):
     dead_letters: list[DeadLetter] = field(default_factory=list)
 
     def attempt(self, verdict: Verdict) -> None:
+        if verdict.is_only_a_wait:
+            return
         self.outcomes.append(verdict.outcome.value)
         self.emitted += verdict.emitted
         self.failures += verdict.failures

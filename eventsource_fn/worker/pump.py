@@ -4,26 +4,40 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from ..app.errors import BrokerError
+from ..app.errors import BrokerError, FatalBrokerError
 from ..app.policy import backoff
-from ..brokers.port import Consumer, CountsCrashes, Leases
+from ..brokers.port import (
+    MOST_BYTES_IN_HAND,
+    MOST_IN_HAND,
+    Consumer,
+    CountsCrashes,
+    Leases,
+    TellsTypes,
+)
 from ..engine.values import DONE, Delivery, Verdict
 
 T = TypeVar("T")
 
 log = logging.getLogger("eventsource_fn")
 
-_MOST_BYTES_IN_HAND = 64 * 2**20
+_MOST_KNOWN_TYPES = 1_000
 
 
 class Pump:
     """Bounds what is in hand, batches acknowledgements, and rides out outages."""
 
-    def __init__(self, consumer: Consumer) -> None:
+    def __init__(self, consumer: Consumer, parked_count: Callable[[], int]) -> None:
+        self._parked_count = parked_count
+        self._lookups: dict[
+            str, tuple[float, bool]
+        ] = {}  # when each type was asked for, and the answer
+        self._looking_up = asyncio.Lock()
         self._consumer = consumer
         self._sizes: dict[Delivery, int] = {}  # of everything fetched and not yet settled
         self._bytes = 0
@@ -47,9 +61,11 @@ class Pump:
     def room(self) -> int:
         """How many deliveries to ask for."""
         capacity = self._consumer.capacity
+        # Those that wait in hand must not keep other events from being fetched.
+        capacity = max(capacity, min(capacity + self._parked_count(), MOST_IN_HAND))
         # Finished ones give up their places at once, so that a read and an ack travel together.
         by_count = capacity - len(self._sizes) + min(self._unacked, capacity)
-        by_bytes = (_MOST_BYTES_IN_HAND - self._bytes) // self._typical_size
+        by_bytes = (MOST_BYTES_IN_HAND - self._bytes) // self._typical_size
         return max(min(by_count, by_bytes), 0 if self._sizes else 1)
 
     async def fetch(self) -> list[Delivery]:
@@ -104,14 +120,27 @@ class Pump:
     async def keep_renewing(self) -> None:
         while isinstance(self._consumer, Leases):
             await asyncio.sleep(self._consumer.renew_every)
-            if self._sizes:
-                await self.until_it_works(self._consumer.renew)
+            await self.until_it_works(self._consumer.renew)
 
     async def mark_alone(self, delivery: Delivery, is_alone: bool) -> None:
         if is_alone:
             await self.flush()  # A crash would otherwise count against those that have finished.
         if isinstance(consumer := self._consumer, CountsCrashes):
             await self.until_it_works(lambda: consumer.mark_alone(delivery, is_alone))
+
+    async def is_handled_elsewhere(self, event_type: str) -> bool:
+        if not isinstance(consumer := self._consumer, TellsTypes):
+            return False
+        fresh_from = time.monotonic() - consumer.answers_last
+        async with self._looking_up:
+            asked_at, answer = self._lookups.get(event_type, (-math.inf, False))
+            if asked_at < fresh_from:
+                if len(self._lookups) >= _MOST_KNOWN_TYPES:
+                    self._lookups.clear()
+                asked_at = time.monotonic()
+                answer = await self.until_it_works(lambda: consumer.is_handled(event_type))
+                self._lookups[event_type] = asked_at, answer
+        return answer
 
     async def until_it_works(self, call: Callable[[], Awaitable[T]]) -> T:
         """An outage of the broker costs one log line, and its end another."""
@@ -121,6 +150,8 @@ class Pump:
             while True:
                 try:
                     result = await call()
+                except FatalBrokerError:
+                    raise
                 except BrokerError as error:
                     if not self._is_down:
                         log.warning("%s; trying again until it works", error)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, suppress
 from datetime import datetime
 
@@ -16,7 +16,15 @@ from ..app.errors import BrokerError, ConfigurationError
 from ..app.events import tick_of
 from ..app.policy import RetryPolicy
 from ..application import App, manifest_of
-from ..brokers.port import CONNECT_TIMEOUT, Consumer, DeadLetterWriter, Redelivers, Sender, Settings
+from ..brokers.port import (
+    CONNECT_TIMEOUT,
+    Consumer,
+    DeadLetterWriter,
+    Rebalances,
+    Redelivers,
+    Sender,
+    Settings,
+)
 from ..client.publisher import Publisher, batches, publish_with
 from ..codec.encoding import Message
 from ..engine.clock import Clock
@@ -26,6 +34,7 @@ from ..engine.intake import Intake, Outlets
 from ..engine.values import Delivery, Publish, Source, Verdict
 from ..service import Service
 from ..stores import open_store
+from .monitor import watch_the_loop
 from .pump import Pump
 from .scheduler import WallClock, keep_schedule
 
@@ -46,6 +55,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     emit_to: str | None = None
     max_retries: int | None = None
     retry_delay: float | None = None
+    outage_limit: float | None = None  # for a run that must end, None is 0
     concurrency: int | None = None
     pending_idle_ms: int = 60_000
     grace: float = 25.0
@@ -90,7 +100,7 @@ class Runner:
         self._observer = observer or Observer()
         self._clock = clock
         self._wall_clock = wall_clock or WallClock()
-        self._pump = Pump(self.consumer)
+        self._pump = Pump(self.consumer, lambda: self._service.parked_count)
         self._running_ticks = 0
         self._stopping = asyncio.Event()
 
@@ -114,11 +124,16 @@ class Runner:
             await self.consumer.subscribe()
             if self.dlq in self.consumer.source.name.split(","):
                 raise ConfigurationError(f"{self.dlq} cannot be both a source and the DLQ")
+            if self.manifest.ordered and self.dlq and not self.consumer.source.ordered:
+                log.warning("ordered=True has no effect on %s", self.consumer.source.name)
             publish = await self._open_emit_target()
+            service.tasks.start(self._pump.keep_renewing())
             await service.start(self.manifest, self._store)
-            self._observer.started(self)
+            intake = self._intake(publish)
+            if await self._join():
+                self._observer.started(self)
             await self._send(batches(messages))
-            await self._work(publish)
+            await self._work(intake)
 
     @property
     def _has_nothing_in_hand(self) -> bool:
@@ -131,19 +146,45 @@ class Runner:
                 raise BrokerError("stopped before every event was published")
             await self.consumer.send(chunk)
 
-    async def _work(self, publish: Publish | None) -> None:
-        consumer, pump, service = self.consumer, self._pump, self._service
+    def _intake(self, publish: Publish | None) -> Intake:
+        consumer, pump = self.consumer, self._pump
         outlets = Outlets(
             report=self._report,
             publish=publish,
             dead_letter=consumer.dead_letter if isinstance(consumer, DeadLetterWriter) else None,
-            retry=consumer.retry if isinstance(consumer, Redelivers) else None,
+            redeliver=consumer.redeliver if isinstance(consumer, Redelivers) else None,
+            is_handled_elsewhere=pump.is_handled_elsewhere,
             mark_alone=pump.mark_alone,
         )
-        rules = Rules.of_worker(consumer.source, self._policy, has_dlq=bool(self.dlq))
-        consuming = service.tasks.start(self._consume(Intake(rules, outlets)))
+        rules = Rules.of(
+            *(consumer.source, self._policy),
+            is_worker=True,
+            has_dlq=bool(self.dlq),
+            keeps_unknown=self.manifest.keeps_unknown,
+        )
+        intake = Intake(rules, outlets)
+
+        async def give_up(deliveries: Sequence[Delivery]) -> None:
+            await intake.give_up(deliveries, self.options.grace)
+            await pump.flush()
+
+        if isinstance(consumer, Rebalances):
+            consumer.give_up = give_up
+        return intake
+
+    async def _join(self) -> bool:
+        """False if the worker was stopped first. On Kafka this can take as long as a rebalance."""
+        joining = self._service.tasks.start(self._pump.until_it_works(self.consumer.join))
+        while not joining.done() and not self._stopping.is_set():
+            await asyncio.wait([joining], timeout=0.1)
+        joining.cancel()
+        return not self._stopping.is_set()
+
+    async def _work(self, intake: Intake) -> None:
+        pump, service, publish = self._pump, self._service, intake.outlets.publish
+        consuming = service.tasks.start(self._consume(intake))
+        service.tasks.start(watch_the_loop(service.watchdog.handler_of))
         service.tasks.start(pump.keep_acking())
-        service.tasks.start(pump.keep_renewing())
         fire, announce = functools.partial(self._fire, publish), self._observer.next_due
         for job, schedule in self.manifest.schedules.items():
             service.tasks.start(keep_schedule(job, schedule, fire, announce, self._wall_clock))
@@ -176,7 +217,7 @@ class Runner:
     async def _fire(self, publish: Publish | None, job: str, due: datetime) -> None:
         if self._stopping.is_set():
             return
-        rules = Rules.of_worker(TICKS, self._policy, has_dlq=False)
+        rules = Rules.of(TICKS, self._policy, is_worker=True, has_dlq=False)
         intake = Intake(rules, Outlets(report=self._observer.attempt, publish=publish))
         tick = tick_of(job, due)
         self._running_ticks += 1
@@ -209,11 +250,11 @@ class Runner:
 
 
 def policy_of(app: App, options: Options) -> RetryPolicy:
-    policy = manifest_of(app).policy
-    return RetryPolicy(
-        policy.max_retries if options.max_retries is None else options.max_retries,
-        policy.retry_delay if options.retry_delay is None else options.retry_delay,
-    )
+    given = {name: getattr(options, name) for name in RetryPolicy.__struct_fields__}
+    if options.outage_limit is None and (options.drain or options.broker in brokers.EMULATIONS):
+        given["outage_limit"] = 0
+    changes = {name: value for name, value in given.items() if value is not None}
+    return msgspec.structs.replace(manifest_of(app).policy, **changes)
 
 
 def settings_of(app: App, options: Options) -> Settings:
@@ -226,4 +267,6 @@ def settings_of(app: App, options: Options) -> Settings:
         pending_idle_ms=options.pending_idle_ms,
         concurrency=options.concurrency or manifest_of(app).concurrency,
         retry_delays=frozenset(policy_of(app, options).delays()),
+        ordered=manifest_of(app).ordered,
+        types=manifest_of(app).handled_types,
     )

@@ -1,12 +1,14 @@
 """SQS, SNS and EventBridge, on moto."""
 
 import asyncio
+import itertools
 import json
+import time
 
 import boto3
 import pytest
 
-from eventsource_fn import App, BrokerError, Context, Publisher
+from eventsource_fn import App, BrokerError, ConfigurationError, Context, Publisher
 from eventsource_fn.brokers.aws.client import Client
 from tests.support import until
 from tests.support.buses import Bus, SqsBus, unique
@@ -67,14 +69,11 @@ async def test_a_fifo_letter_with_ten_attributes_survives_two_replays():
     assert len({"d", *(each["MessageDeduplicationId"] for each in seen)}) == 4
 
 
-async def test_a_queue_with_no_dlq_keeps_a_permanent_failure(caplog):
+async def test_a_queue_with_no_dlq_is_refused():
     name = unique()
     boto3.client("sqs").create_queue(QueueName=name)
-    bus = Bus("sqs", f"sqs://{name}")
-    async with bus.worker(make_app(), order("e", permanent=True)) as log:
-        await until(lambda: len(log.verdicts) == 2)
-    assert log.outcomes() == ["retry", "retry"]
-    assert "has no redrive policy" in caplog.text
+    with pytest.raises(ConfigurationError, match="give the queue a DLQ, or pass --dlq"):
+        await Bus("sqs", f"sqs://{name}").run(make_app())
 
 
 async def test_emitting_from_a_queue_needs_a_target():
@@ -193,3 +192,66 @@ async def test_a_source_that_fails_costs_the_others_no_message():
         bus.sqs.delete_queue(QueueUrl=doomed.queue_url)
         await bus.publish(order("e"))
         await until(lambda: app.handled)
+
+
+def interfere(monkeypatch, answer):
+    """`answer(operation)` replaces moto's reply, unless it is None."""
+    call = Client.call
+
+    async def interfering(self, operation, **parameters):
+        reply = answer(operation)
+        return await call(self, operation, **parameters) if reply is None else reply
+
+    monkeypatch.setattr(Client, "call", interfering)
+
+
+@pytest.mark.parametrize("empty_receives", [{2}, {2, 3, 4}, range(2, 99)])
+async def test_a_dlq_that_answers_with_nothing_is_asked_again(monkeypatch, empty_receives):
+    bus, receives = SqsBus("sqs"), itertools.count(1)
+    for number in range(25):
+        bus.sqs.send_message(QueueUrl=bus.dlq_url, MessageBody=body(f"e-{number}").decode())
+    interfere(
+        monkeypatch, lambda it: {} if "receive" in it and next(receives) in empty_receives else None
+    )
+    async with bus.dlq() as dlq:
+        if len(empty_receives) < 4:
+            assert await dlq.replay(all=True) == 25
+        else:
+            with pytest.raises(BrokerError, match="only 10 dead letters, and has about 15 more"):
+                await dlq.replay(all=True)
+
+
+async def test_schedulers_own_dead_letter_replays_its_payload():
+    bus = SqsBus("sqs")
+    call = {"FunctionName": "arn:f", "InvocationType": "Event", "Payload": body("e").decode()}
+    bus.sqs.send_message(QueueUrl=bus.dlq_url, MessageBody=json.dumps(call))
+    async with bus.dlq() as dlq:
+        await dlq.replay(all=True)
+    await bus.run(app := make_app())
+    assert app.handled == ["e"]
+
+
+async def test_a_suspect_that_cannot_be_marked_comes_back_after_the_others(monkeypatch, caplog):
+    def deny(operation):
+        if "tag" in operation:
+            raise PermissionError("AccessDenied")
+
+    bus, app, seen = SqsBus("sqs", visibility=1), App("orders"), []
+    await bus.publish(order("suspect"), order("bystander"))
+    for _ in range(2):  # Twice, a worker takes them and dies.
+        assert len(await until(bus.receive)) == 2
+        await asyncio.sleep(1.1)
+
+    @app.handler
+    async def work(event: Order):
+        # Blocking, like a dead worker, it renews nothing.
+        if not seen:
+            time.sleep(1.5)
+            seen.append(event.event_id)
+            seen.extend(json.loads(each["Body"])["event_id"] for each in bus.receive())
+
+    interfere(monkeypatch, deny)
+    async with bus.worker(app):
+        await until(lambda: seen)
+    assert sorted(seen) == ["bystander", "suspect"]
+    assert caplog.text.count("is left to the redrive policy") == 1

@@ -72,6 +72,20 @@ async def test_kafka_with_a_login(kafka_mock, certificates, server_tls, mechanis
         assert "AuthenticationFailed" in await refusal(f"kafkas://me:s3crWRONG@{place}")
 
 
+async def test_kafka_with_a_token_provider(
+    kafka_mock, certificates, server_tls, tmp_path, monkeypatch
+):
+    (tmp_path / "tokens.py").write_text(
+        "def msk(): return 's3cr-right', 0\nasync def stale(): return 's3cr-wrong'"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    async with gateway(kafka_mock, server_tls, b"s3cr-right") as port:
+        url = f"kafkas://{HOST}:{port}?cafile={certificates.ca}&mechanism=OAUTHBEARER"
+        await assert_works("kafka", f"{url}&token_provider=tokens:msk")
+        with pytest.raises(BrokerError, match="AuthenticationFailed"):
+            await assert_works("kafka", f"{url}&token_provider=tokens:stale")
+
+
 @pytest.mark.parametrize("scheme", ["redis", "amqp", "kafka"])
 async def test_an_unreachable_server(scheme):
     place = f"{HOST}:{servers.free_port()}"
@@ -103,6 +117,11 @@ async def test_a_server_that_never_answers(scheme):
         "redis://host/zero?password=s3cret",
         "redis://s3cret@host?cafile=ca.pem",
         "kafka://me:s3cret@host?mechanism=MAGIC",
+        "kafka://me:s3cret@host?mechanism=OAUTHBEARER",
+        "kafka://host?mechanism=OAUTHBEARER&token_provider=no.such:thing",
+        "kafka://host?mechanism=PLAIN",
+        "kafka://host?compression=zip",
+        "redis+sentinel://:s3cret@host?sentinel_password=s3cret",
         "kafka://host?sasl_plain_password=s3cret",
     ],
 )

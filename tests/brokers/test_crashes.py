@@ -49,13 +49,16 @@ async def assert_nothing_lost(bus, workers):
     assert (await bus.run(make_app(retry_delay=0.1))).outcomes() == []
 
 
-@pytest.mark.parametrize("bus", ["redis", "rabbitmq", "kafka"], indirect=True)
+@pytest.mark.parametrize(
+    "bus", ["redis", "rabbitmq", pytest.param("kafka", marks=pytest.mark.slow)], indirect=True
+)
 async def test_a_worker_is_killed_twice(bus, workers):
     await kill_twice(workers)
     assert len(set(workers.handled())) < 985
     await assert_nothing_lost(bus, workers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bus", ["redis", "rabbitmq", "kafka"], indirect=True)
 async def test_one_of_two_workers_is_killed_twice(bus, workers):
     # Slow enough to leave work for the others.
@@ -68,6 +71,7 @@ async def test_one_of_two_workers_is_killed_twice(bus, workers):
     await assert_nothing_lost(bus, workers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bus", ["redis", "rabbitmq"], indirect=True)
 async def test_the_server_is_restarted_under_a_worker(bus, workers, request):
     await kill_twice(workers)

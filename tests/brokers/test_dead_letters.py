@@ -146,3 +146,10 @@ async def test_python_needs_ids_or_all(bus):
             await queue.purge()
         with pytest.raises(KeyError):
             await queue.show("none")
+
+
+@on_redis
+def test_an_empty_listing_says_where_it_looked(bus):
+    place = f"{bus.prefix}:stream_dlq on {bus.url}\n"
+    assert dlq(bus, "list").out == f"no dead letters in {place}"
+    assert dlq(bus, "replay", "--all").out == f"replayed 0 dead letters: none matches in {place}"

@@ -14,7 +14,9 @@ from tests.support import ROOT, missing
 
 PYTHON = ROOT / ".venv-interop/bin/python"
 
-pytestmark = pytest.mark.parametrize("bus", ["redis", "rabbitmq", "kafka"], indirect=True)
+# The library's joins idle for about a minute on Kafka's mock.
+KAFKA = pytest.param("kafka", marks=pytest.mark.slow)
+pytestmark = pytest.mark.parametrize("bus", ["redis", "rabbitmq", KAFKA], indirect=True)
 
 
 class OrderPlaced(DomainEvent):

@@ -1,14 +1,19 @@
 import asyncio
 import time
+from contextlib import asynccontextmanager
 
 import aio_pika
 import pamqp.header
 import pytest
 
-from eventsource_fn import App, BrokerError, Context, Publisher
+from eventsource_fn import App, BrokerError, ConfigurationError, Context, DeadLetters, Publisher
+from eventsource_fn.brokers.rabbitmq import link
+from eventsource_fn.engine.values import Progress
 from tests.support import until
 from tests.support.buses import Bus
-from tests.support.orders import Order, body, make_app, order
+from tests.support.orders import Order, Shipped, body, make_app, order
+from tests.support.proxy import proxy
+from tests.support.workers import Workers
 
 
 @pytest.fixture
@@ -202,3 +207,164 @@ async def test_odd_properties_block_nothing(bus, monkeypatch, properties, writte
     await bus.run(app, order("fine"))
     assert app.handled == ["fine"]
     assert [letter.body for letter in await bus.dead_letters()] == [body("odd", fails=9)]
+
+
+QUORUM = {"x-queue-type": "quorum", "x-delivery-limit": 5}
+
+
+async def fill(bus, name, arguments, bodies):
+    await bus.channel.declare_queue(name, durable=True, arguments=arguments)
+    for data in bodies:
+        await bus.channel.default_exchange.publish(aio_pika.Message(data), name)
+
+
+async def test_any_delay_is_made_up_of_the_ladders(bus):
+    await bus.join()
+    await bus.publish(order("e"))
+    consumer = bus.runner(make_app(), None).consumer
+    await consumer.subscribe()
+    try:
+        (delivery,) = await until(lambda: consumer.fetch(1))
+        began, progress = time.monotonic(), Progress(1, 1, ((0, "audit"),))
+        await consumer.redeliver(delivery, 1.75, progress)
+        (again,) = await until(lambda: consumer.fetch(1))
+    finally:
+        await consumer.close()
+    assert time.monotonic() - began >= 1.7
+    assert (again.attempt, again.progress) == (1, progress)
+
+
+@pytest.mark.parametrize("arguments", [None, QUORUM], ids=["declared by us", "quorum, from 0.1"])
+async def test_listing_and_replaying_one_by_one_lose_no_dead_letter(bus, arguments):
+    if arguments:
+        await fill(bus, f"{bus.queue}.dlq", arguments, [])
+    names = [f"e-{n:02}" for n in range(30)]
+    await bus.run(make_app(concurrency=1), *(order(name, permanent=True) for name in names))
+    async with bus.dlq() as dlq:
+        for _ in range(25):
+            assert [letter.event_id async for letter in dlq.list()] == names
+        assert [await dlq.replay(name) for name in names] == [1] * 30
+    assert await ready(bus, bus.queue) == 30
+
+
+async def test_someone_elses_dlq_is_not_read_where_that_would_destroy_letters(bus):
+    await fill(bus, name := f"{bus.prefix}-theirs", QUORUM, [body("e")])
+    async with DeadLetters(bus.url, group="orders", dlq=name) as dlq:
+        with pytest.raises(BrokerError, match="may have a delivery limit"):
+            await dlq.show("e")
+    async with DeadLetters(f"{bus.url}?dlq_is_unlimited=true", group="orders", dlq=name) as dlq:
+        letter = await dlq.show("e")
+    assert letter.headers.get("x-delivery-count", "0") == "0"
+
+
+@pytest.mark.parametrize("count", [50, 450])
+async def test_a_purge_of_a_quorum_queue_removes_what_it_reports(bus, count):
+    await fill(bus, name := f"{bus.queue}.dlq", QUORUM, (body(f"e-{n}") for n in range(count)))
+    async with bus.dlq() as dlq:
+        assert await dlq.purge(all=True) == count
+    await asyncio.sleep(0.3)
+    assert await ready(bus, name) == 0
+
+
+async def test_a_lifespan_that_fails_uses_up_no_deliveries(bus):
+    @asynccontextmanager
+    async def broken():
+        await asyncio.sleep(0.05)
+        raise ConnectionError
+        yield
+
+    await fill(bus, name := f"{bus.prefix}-own", QUORUM, (body(f"e-{n}") for n in range(20)))
+    for _ in range(8):
+        with pytest.raises(ConnectionError):
+            await bus.run(make_app(lifespan=broken), sources=(name,))
+    assert (await bus.run(make_app(), sources=(name,))).outcomes() == ["acked"] * 20
+
+
+@pytest.mark.slow
+async def test_crashes_use_up_no_quorum_queues_delivery_limit(bus, tmp_path):
+    good = [f"e-{n}" for n in range(30)]
+    killers = [body("killer", key=str(n)) for n in range(6)]
+    await fill(bus, name := f"{bus.prefix}-own", QUORUM, [*killers, *map(body, good)])
+    with Workers(bus, tmp_path) as workers:
+        while await workers.finish(workers.start("--drain", "--source", name)):
+            assert len(workers.processes) <= 20
+        assert set(workers.handled()) == set(good)
+    assert {letter.body for letter in await bus.dead_letters()} == set(killers)
+
+
+async def test_a_stream_queue_is_refused(bus):
+    await fill(bus, name := f"{bus.prefix}-stream", {"x-queue-type": "stream"}, [])
+    with pytest.raises(ConfigurationError, match="is a stream queue"):
+        await bus.run(make_app(), sources=(name,))
+
+
+async def test_a_letter_that_the_broker_took_from_another_queue_is_left_alone(bus):
+    await bus.join()
+    to_ours = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": f"{bus.queue}.dlq"}
+    await fill(bus, name := f"{bus.prefix}-theirs", to_ours | {"x-message-ttl": 1}, [body("e")])
+    await until(lambda: ready(bus, f"{bus.queue}.dlq"))
+    async with bus.dlq() as dlq:
+        assert await dlq.replay(all=True) == 0
+    async with DeadLetters(bus.url, group="orders", prefix=bus.prefix, source=name) as dlq:
+        assert await dlq.purge(all=True) == 1
+
+
+async def test_two_equal_messages_with_no_id_are_two_events(bus):
+    await bus.join()
+    for _ in range(2):
+        await bus.channel.default_exchange.publish(
+            aio_pika.Message(b'{"event_type": "Order"}'), bus.queue
+        )
+    await bus.run(app := make_app())
+    assert len(set(app.handled)) == 2
+
+
+async def test_an_oversized_emit_fails_only_its_own_handler(bus):
+    app = App("orders", max_retries=0)
+
+    @app.handler
+    async def ship(event: Order, ctx: Context):
+        await asyncio.sleep(int(event.event_id) / 100)
+        ctx.emit(Shipped(order="x" * (17 * 2**20 if event.event_id == "5" else 1)))
+
+    await bus.run(app, *(order(str(n)) for n in range(32)))
+    assert [letter.event_id for letter in await bus.dead_letters()] == ["5"]
+
+
+async def test_a_user_who_may_not_configure_can_work_where_everything_exists(bus, rabbitmq_server):
+    await bus.join()
+    await asyncio.to_thread(rabbitmq_server.control, "add_user", bus.prefix, "secret")
+    await asyncio.to_thread(
+        rabbitmq_server.control, "set_permissions", bus.prefix, "^$", ".*", ".*"
+    )
+    bus.url = bus.url.replace("guest:guest", f"{bus.prefix}:secret")
+    log = await bus.run(make_app(), order("e", fails=9), Shipped(order="1"))
+    assert sorted(log.outcomes()) == ["dead_lettered", "retry", "retry", "retry", "skipped"]
+    async with bus.dlq() as dlq:
+        assert await dlq.replay(all=True) == 1
+
+
+async def test_a_timeout_drops_a_silent_link(bus, rabbitmq_server, monkeypatch):
+    await bus.join()
+    monkeypatch.setattr(link, "SEND_TIMEOUT", 1)
+    monkeypatch.setattr(link, "CONNECT_TIMEOUT", 1)
+    async with proxy(rabbitmq_server.port) as relay:
+        url = bus.url.replace(str(rabbitmq_server.port), str(relay.port))
+        async with Publisher(url, prefix=bus.prefix) as publisher:
+            relay.silence()
+            with pytest.raises(BrokerError, match="no answer in time"):
+                await publisher.publish(order("lost"))
+            await publisher.publish(order("e"))
+    assert await ready(bus, bus.queue) == 1
+
+
+@pytest.mark.slow
+async def test_a_worker_notices_a_silent_connection_within_a_minute(bus, rabbitmq_server):
+    async with proxy(rabbitmq_server.port) as relay:
+        through = Bus("rabbitmq", bus.url.replace(str(rabbitmq_server.port), str(relay.port)))
+        through.prefix = bus.prefix
+        async with through.worker(app := make_app()):
+            await asyncio.sleep(0.5)
+            relay.silence()
+            await bus.publish(order("e"))
+            await until(lambda: app.handled, timeout=60)

@@ -6,9 +6,11 @@ import pytest
 import redis
 
 from eventsource_fn import App, BrokerError, ConfigurationError, Context, Publisher
+from eventsource_fn.brokers.redis import scripts
 from tests.support import until
 from tests.support.buses import Bus
 from tests.support.orders import Order, Shipped, body, make_app, order
+from tests.support.proxy import proxy
 from tests.support.workers import Workers
 
 
@@ -205,9 +207,9 @@ async def test_a_sweep_that_fails_on_one_stream_strands_nothing_of_another(bus):
     runner = bus.runner(app, None, drain=True, sources=(bus.stream, other), pending_idle_ms=500)
     reclaim = runner.consumer._reclaim
 
-    async def then_delete_the_other(stream, limit):
-        found = await reclaim(stream, limit)
-        if found and not app.is_mended:
+    async def then_delete_the_other(*arguments):
+        found = await reclaim(*arguments)
+        if found[0] and not app.is_mended:
             app.is_mended = bus.redis.delete(other)
         return found
 
@@ -224,3 +226,73 @@ async def test_a_letter_with_no_group_is_not_replayed_to_a_mistyped_one(bus):
         with pytest.raises(BrokerError, match="NOGROUP"):
             await dlq.replay(all=True)
     assert len(await bus.dead_letters()) == 1
+
+
+async def test_an_ack_that_is_repeated_does_not_acknowledge_the_replay(bus, redis_server):
+    app, replayed = make_app(), []
+
+    async def replay():
+        await until(lambda: not pending(bus))
+        app.is_mended = True
+        async with bus.dlq() as dlq:
+            replayed.append(await dlq.replay(all=True))
+
+    await bus.run(app, order("first", permanent=True))  # This loads the scripts.
+    async with bus.dlq() as dlq:
+        await dlq.purge(all=True)
+    async with proxy(redis_server.port) as relay:
+        is_ack = lambda data: scripts.ACK._digest.encode() in data or b"XACK" in data  # noqa: E731
+        relay.on_request = lambda data: replay() if is_ack(data) and not app.is_mended else None
+        through = Bus("redis", f"redis://127.0.0.1:{relay.port}")
+        through.prefix = bus.prefix
+        async with through.worker(app, order("e", permanent=True)):
+            await until(lambda: app.handled, timeout=20)
+    assert (replayed, app.handled) == ([1], ["e"])
+
+
+async def test_entries_that_were_trimmed_unread_are_an_error_with_their_count(bus, caplog):
+    await bus.run(make_app(), *(order(f"read-{n}") for n in range(5)))
+    for kept in (10, 0):
+        await bus.publish(*(order(f"e-{n}") for n in range(44)))
+        bus.redis.xtrim(bus.stream, kept, approximate=False)
+        assert len((await bus.run(make_app())).verdicts) == kept
+    assert [record.args[0] for record in caplog.records] == [34, 44]
+
+
+async def test_what_was_trimmed_before_the_group_existed_or_after_it_read_is_no_error(bus, caplog):
+    await bus.publish(*(order(f"e-{n}") for n in range(20)))
+    for _ in range(2):
+        bus.redis.xtrim(bus.stream, 0, approximate=False)
+        await bus.run(make_app(), order("a"), order("b"))
+    assert caplog.records == []
+
+
+async def test_a_dead_workers_consumer_is_removed_once_it_owns_nothing(bus):
+    await bus.publish(order("e"))
+    take_and_die(bus, 1)
+    async with bus.worker(app := make_app(), pending_idle_ms=300):
+        await until(lambda: app.handled)
+        names = lambda: [it["name"] for it in bus.redis.xinfo_consumers(bus.stream, "orders")]  # noqa: E731
+        await until(lambda: b"dead-worker" not in names(), timeout=10)
+
+
+async def test_a_suspect_that_waits_for_a_slow_handler_idles_no_other_slot(bus):
+    app, release = make_app(), asyncio.Event()
+
+    @app.handler
+    async def slow(event: Shipped):
+        app.handled.append("slow")
+        await release.wait()
+
+    await bus.publish(order("suspect"))
+    take_and_die(bus, 1)
+    entry = bus.redis.xrange(bus.stream)[0][0]
+    async with bus.worker(app, Shipped(order="1")):
+        await until(lambda: app.handled)
+        bus.redis.xclaim(bus.stream, "orders", "dead-worker", 0, [entry], idle=61_000, retrycount=2)
+        await asyncio.sleep(0.5)
+        await bus.publish(order("other"))
+        await until(lambda: "other" in app.handled, timeout=10)
+        assert app.handled == ["slow", "other"]
+        release.set()
+        await until(lambda: "suspect" in app.handled)

@@ -4,6 +4,7 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -262,3 +263,23 @@ def test_a_signal_stops_a_worker_whose_output_is_closed(folder):
         finally:
             worker.kill()
     assert worker.returncode in (1, 120)  # 120 is Python's own, for output that it cannot flush.
+
+
+@pytest.mark.parametrize("printer", ["the report", "a handler's thread"])
+def test_sigterm_ends_a_worker_whose_output_nobody_reads(folder, printer):
+    (folder / "loud.py").write_text(
+        "from eventsource_fn import App, Event\napp = App('loud')\nclass Job(Event): say: str\n"
+        "@app.handler\ndef work(event: Job): print(event.say, end='')"
+    )
+    (folder / "events").write_bytes(
+        jobs({"say": "x" * 2**17 * ("thread" in printer)}) * 200 * (1 + 9 * ("report" in printer))
+    )
+    command = [*COMMAND, "run-local", "loud", "--events", "events"]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE) as worker:
+        assert worker.stdout.readline().startswith(b"loud on")
+        time.sleep(1.5)
+        worker.terminate()
+        try:
+            assert worker.wait(20) == 1
+        finally:
+            worker.kill()

@@ -8,8 +8,10 @@ from eventsource_fn.app.errors import (
     ClaimedElsewhereError,
     DeserializationError,
     NoHandlerError,
+    NotYetError,
     PermanentError,
     ProcessCrashError,
+    StoreUnreachableError,
 )
 from eventsource_fn.app.policy import RetryPolicy
 from eventsource_fn.engine.decide import (
@@ -18,13 +20,12 @@ from eventsource_fn.engine.decide import (
     decide,
     first_attempt,
     is_for_another_group,
-    must_run_alone,
 )
-from eventsource_fn.engine.values import MEMORY, Delivery, HandlerResult, Source
+from eventsource_fn.engine.values import MEMORY, Delivery, HandlerResult, Progress, Source
 
 QUEUE = Source(system="queue")
-BUS = Source(system="bus", group="orders", shared=True)
-STREAM = replace(BUS, ordered=True, retry_in_place=True)
+BUS = Source(system="bus", group="orders", shared=True, remembers=True)
+STREAM = replace(BUS, remembers=False, ordered=True, retry_in_place=True)
 FIFO = replace(QUEUE, ordered=True)
 TICKS = Source(system="schedule", retry_in_place=True, logs_failures=True)
 DIRECT = replace(QUEUE, refuses_untyped=True)
@@ -37,6 +38,11 @@ PERMANENT = HandlerResult("c", PermanentError())
 CLAIMED = HandlerResult("d", ClaimedElsewhereError())
 UNKNOWN = HandlerResult(NO_HANDLER, NoHandlerError())
 UNDECODABLE = HandlerResult(NO_HANDLER, DeserializationError())
+NOT_RUN = HandlerResult("b", NotYetError())
+NO_STORE = HandlerResult("b", StoreUnreachableError())
+ELSEWHERE = HandlerResult(NO_HANDLER, NotYetError())
+NEAR_MISS = HandlerResult(NO_HANDLER, NoHandlerError())
+NEAR_MISS.error.is_near_miss = True
 CRASHED = HandlerResult(NO_HANDLER, ProcessCrashError())
 
 
@@ -44,12 +50,17 @@ def group(*errors):
     return HandlerResult("e", ExceptionGroup("tasks", errors))
 
 
-def worker(source=BUS, has_dlq=True, **policy):
-    return Rules.of_worker(source, RetryPolicy(**policy), has_dlq=has_dlq)
+def worker(source=BUS, has_dlq=True, keeps_unknown=False, **policy):
+    policy = RetryPolicy(**policy)
+    return Rules.of(source, policy, is_worker=True, has_dlq=has_dlq, keeps_unknown=keeps_unknown)
 
 
 def function(source=QUEUE, has_dlq=True, **policy):
-    return Rules.of_function(source, RetryPolicy(**policy), has_dlq=has_dlq)
+    return Rules.of(source, RetryPolicy(**policy), is_worker=False, has_dlq=has_dlq)
+
+
+def down(number, **others):
+    return Attempt(number, down_since={"b": 0.0, "c": 0.0}, **others)
 
 
 def in_place(number, **others):
@@ -115,11 +126,34 @@ TABLE = {
         ([OK], Attempt(is_revoked=True), worker(), "acked"),
     ],
     "another worker has the claim": [
-        ([OK, CLAIMED], Attempt(4), worker(), "postponed 0.1 in place"),
-        ([CLAIMED], Attempt(postponements=5000), worker(), "postponed 2 in place"),
+        ([OK, CLAIMED], Attempt(4), worker(), "postponed 0.1"),
+        ([CLAIMED], Attempt(postponements=5000), worker(QUEUE), "postponed 2 in place"),
+        ([CLAIMED], Attempt(postponements=39, longest_timeout=10), worker(), "postponed 2"),
+        ([CLAIMED], Attempt(postponements=40, longest_timeout=10), worker(), "retry 1"),
         ([CLAIMED], Attempt(postponements=3), function(), "postponed 0.8 in place"),
         ([CLAIMED], in_place(4, postponements=4), function(STREAM), "retry 8"),
         ([CLAIMED, FAILED], Attempt(), worker(), "retry 1"),
+    ],
+    "outages": [
+        ([OK, FAILED], down(1), worker(), "retry 1"),
+        ([FAILED], down(1), worker(QUEUE), "retry 1 in place"),
+        ([FAILED], down(1), worker(max_retries=0), "postponed 0.1"),
+        ([FAILED], down(1, postponements=1), worker(), "postponed 0.2"),
+        ([FAILED], down(4), worker(), "postponed 0.1"),
+        ([OK, NOT_RUN], down(2), worker(QUEUE), "postponed 0.1 in place"),
+        ([NOT_RUN], down(2, in_place=True), worker(STREAM), "postponed 0.1 in place"),
+        ([PERMANENT], down(1), worker(), "dead_lettered"),
+        ([NOT_RUN, group(ValueError())], down(2), worker(), "retry 2"),
+        ([FAILED], down(4), function(), "retry 8"),
+        ([FAILED], down(2, in_place=True), function(STREAM), "retry 2"),
+        ([NO_STORE], down(1), worker(), "postponed 0.1"),
+        ([NO_STORE], Attempt(4), worker(), "dead_lettered"),
+    ],
+    "rolling deploys": [
+        ([ELSEWHERE], Attempt(4), worker(), "postponed 0.1"),
+        ([ELSEWHERE], in_place(1), worker(STREAM), "postponed 0.1 in place"),
+        ([UNKNOWN], Attempt(), worker(keeps_unknown=True), "dead_lettered"),
+        ([NEAR_MISS], Attempt(), worker(), "dead_lettered"),
     ],
     "schedules": [
         ([FAILED], in_place(3), worker(TICKS, has_dlq=False), "retry 4 in place"),
@@ -160,9 +194,16 @@ def test_who_counts_attempts(rules, count, is_behind_another, expected):
     assert first_attempt(Delivery(b"", "id", attempt=count), is_behind_another, rules) == expected
 
 
-@pytest.mark.parametrize(("crashes", "expected"), [(0, False), (3, False), (4, True)])
-def test_who_runs_alone(crashes, expected):
-    assert must_run_alone(Delivery(b"", "id", crashes=crashes), worker()) is expected
+def test_a_suspect_is_retried_in_place_where_deliveries_are_counted():
+    suspect = Delivery(b"", "id", crashes=2)
+    assert first_attempt(suspect, False, worker(QUEUE)).in_place
+    assert not first_attempt(suspect, False, worker()).in_place
+
+
+@pytest.mark.parametrize(("attempt", "postponements"), [(2, 7), (3, 0)])
+def test_progress_counts_only_for_its_own_attempt(attempt, postponements):
+    delivery = Delivery(b"", "id", attempt=attempt, progress=Progress(2, 7))
+    assert first_attempt(delivery, False, worker()).postponements == postponements
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from eventsource_fn import App, Context, HandlerDispatchError
+from eventsource_fn import App, Context, HandlerDispatchError, InMemoryEventBus, ServiceError
 from eventsource_fn.runtimes.aws import lambda_handler
 from eventsource_fn.testing import deliver, lambda_context, sqs_event
 from tests.support import until
@@ -170,3 +170,60 @@ async def test_a_fault_of_our_own_ends_the_run_and_loses_nothing(monkeypatch, wh
             await bus.run(make_app(), order("a", key="k"), order("b", key="k", fails=1))
     await bus.run(successor := make_app())
     assert "b" in successor.handled
+
+
+def test_another_apps_lifespan_is_entered_once_for_nested_calls():
+    outer, inner = App("outer"), app_with_a_rollback(0, timeout=0.01)
+
+    @outer.handler
+    async def forward(event: Shipped):
+        for _ in range(2):
+            await InMemoryEventBus(inner).publish(order("e"))
+
+    asyncio.run(outer.dispatch(Shipped(order="1")))
+    assert inner.steps == ["started", "rolled back"] * 2 + ["lifespan closed"]
+
+
+async def test_closing_an_app_lets_calls_that_are_under_way_finish():
+    app = app_with_a_rollback(0, timeout=0.1)
+    dispatching = asyncio.create_task(app.dispatch(order("e")))
+    await until(lambda: app.steps)
+    await app.close()
+    with pytest.raises(HandlerDispatchError, match="TimeoutError"):
+        await dispatching
+    assert app.steps == ["started", "rolled back", "lifespan closed"]
+
+
+def test_the_deadline_does_not_abort_the_rollback_of_a_timeout():
+    app = app_with_a_rollback(0.15, timeout=2.6)
+    with pytest.raises(HandlerDispatchError):
+        lambda_handler(app)(sqs_event(order("e")), lambda_context(3))
+    assert app.steps == ["started", "rolled back"]
+
+
+def test_a_slow_exit_of_a_dying_lifespan_does_not_outlast_the_invocation():
+    slow = FRAGILE.replace('state["is_open"] = False', "await asyncio.sleep(60)")
+    exec(slow, names := {})
+    with pytest.raises(ServiceError, match="lifespan ended"):
+        lambda_handler(names["app"])(sqs_event(order("5")), context := lambda_context(1))
+    assert context.get_remaining_time_in_millis() > 0
+
+
+DEAF = """
+import asyncio
+from eventsource_fn import App
+from tests.support.orders import Order
+app = App("orders", max_retries=0)
+@app.handler(timeout=0.05)
+async def deaf(event: Order):
+    while True:
+        try:
+            await asyncio.sleep(60)
+        except BaseException:
+            pass
+"""
+
+
+def test_a_handler_that_ignores_cancellation_does_not_keep_the_process_alive(tmp_path):
+    (app := tmp_path / "deaf.py").write_text(DEAF)
+    assert "TimeoutError" in cli("run-local", app, "--events", "-", input=body("e")).out

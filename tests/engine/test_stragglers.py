@@ -1,5 +1,6 @@
 """Plain handlers that run out of time: their threads cannot be stopped."""
 
+import asyncio
 import gc
 import threading
 import time
@@ -12,6 +13,7 @@ from eventsource_fn.engine.dedupe import Status
 from eventsource_fn.runtimes.aws import handler_for, lambda_handler
 from eventsource_fn.runtimes.host import Host
 from eventsource_fn.testing import deliver, kinesis_event, lambda_context, sqs_event
+from tests.support import until
 from tests.support.buses import EmulatedBus
 from tests.support.orders import Order, make_app, order
 
@@ -35,6 +37,7 @@ def hanging(monkeypatch):
 
         return app
 
+    make.release = release
     yield make
     release.set()
 
@@ -141,3 +144,20 @@ def test_a_claim_held_elsewhere_does_not_repeat_a_sibling_on_a_stream():
     with pytest.raises(HandlerDispatchError, match="ClaimedElsewhereError"):
         handler_for(host)(kinesis_event(order("e")), lambda_context())
     assert app.runs == [("e", 1)]
+
+
+def test_another_apps_event_is_skipped_even_on_a_hung_key(hanging):
+    foreign = {"event_type": "Other", "aggregate_id": "k"}
+    result = deliver(hanging(timeout=0.1), order("hung", key="k", fails=1), foreign, broker="kafka")
+    assert result.outcomes[-2:] == ["dead_lettered", "skipped"]
+
+
+async def test_later_events_of_a_hung_key_wait_as_in_an_outage(hanging):
+    bus, app = EmulatedBus("redis"), hanging(timeout=0.1)
+    events = order("hung", key="k", fails=1), order("later", key="k")
+    async with bus.worker(app, *events, outage_limit=900):
+        await until(bus.dead_letters)
+        await asyncio.sleep(0.5)
+        assert [letter.event_id for letter in await bus.dead_letters()] == ["hung"]
+        hanging.release.set()
+        await until(lambda: ("later", 1) in app.calls)

@@ -377,3 +377,18 @@ print(*{{name.partition(".")[0] for name in sys.modules}})
     loaded = subprocess.check_output(command, cwd=folder, text=True).split()
     assert "msgspec" in loaded
     assert not {"click", "rich", "yaml", "cronsim", "boto3", "redis", "opentelemetry"} & set(loaded)
+
+
+def test_equal_rabbitmq_messages_with_no_id_are_two_events():
+    app, batch = make_app(), kit.rabbitmq_event(*[{"event_type": "Order"}] * 2)
+    for message in batch["rmqMessagesByQueue"]["queue::/"]:
+        message["basicProperties"] = {}
+    invoke(app, batch)
+    assert len(set(app.handled)) == 2
+
+
+def test_ordered_holds_back_a_key_on_amazon_mq():
+    app = make_app(ordered=True)
+    with pytest.raises(HandlerDispatchError):
+        invoke(app, kit.rabbitmq_event(order("a", key="k", fails=1), order("b", key="k")))
+    assert app.runs == [("a", 1)]

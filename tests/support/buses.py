@@ -29,7 +29,7 @@ class Log(Observer):
         self.is_started = True
 
     def attempt(self, verdict):
-        if verdict.outcome != "held":
+        if verdict.outcome != "held" and not verdict.is_only_a_wait:
             self.verdicts.append(verdict)
 
     def outcomes(self, event_id=None):

@@ -11,7 +11,8 @@ if os.environ.get("KAFKA_MOCK"):
 
     let_followers_sync_first()
 
-app = App("orders", retry_delay=0.1, concurrency=8)
+defaults = {} if os.environ.get("AT_DEFAULTS") else {"retry_delay": 0.1, "concurrency": 8}
+app = App("orders", ordered=bool(os.environ.get("ORDERED")), **defaults)
 handled = os.open(os.environ["HANDLED"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
 

@@ -18,6 +18,11 @@ def plain(password):
     yield b"" if message.split(b"\0")[2] == password else None
 
 
+def bearer(token):
+    message = yield
+    yield b"" if b"auth=Bearer %s\x01" % token in message else None
+
+
 def scram(password, digest):
     client_first = (yield).removeprefix(b"n,,")
     server_first = b"r=%sserver,s=%s,i=4096" % (
@@ -54,7 +59,8 @@ async def gateway(mock, tls, password):
             content = frame[10 + name_length :]
             if api == HANDSHAKE:
                 name = content[2:].decode()
-                login = plain(password) if name == "PLAIN" else scram(password, f"sha{name[-3:]}")
+                simple = {"PLAIN": plain, "OAUTHBEARER": bearer}.get(name)
+                login = simple(password) if simple else scram(password, f"sha{name[-3:]}")
                 next(login)
                 write(writer, number + struct.pack(">hi", 0, 1) + content)
             elif api == AUTHENTICATE:

@@ -11,6 +11,7 @@ from . import missing
 PRODUCE = 0
 OFFSET_COMMIT = 8
 FIND_COORDINATOR = 10
+JOIN_GROUP = 11
 
 
 class KafkaMock:

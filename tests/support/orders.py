@@ -1,6 +1,7 @@
 """The events and the app that most tests use."""
 
 import json
+import time
 
 from eventsource_fn import App, Context, Event, PermanentError
 
@@ -47,5 +48,24 @@ def make_app(name="orders", **options):
     async def audit(event: Order):
         if event.both and not app.is_mended:
             raise KeyError("no ledger")
+
+    return app
+
+
+def shaky_app(is_down=False, **options):
+    """`store` fails while `app.is_down`. Its sibling `audit` never does."""
+    app = App("orders", **options)
+    app.is_down, app.tries, app.stored, app.audited = is_down, [], set(), []
+
+    @app.handler
+    async def store(event: Order, ctx: Context):
+        app.tries.append((event.event_id, ctx.attempt, time.monotonic()))
+        if app.is_down:
+            raise ConnectionError("the database is away")
+        app.stored.add(event.event_id)
+
+    @app.handler
+    async def audit(event: Order):
+        app.audited.append(event.event_id)
 
     return app

@@ -16,6 +16,10 @@ from . import missing
 
 HOST = "127.0.0.1"
 
+# `make test-slow` names conda environments here, to run the broker tests on other servers.
+VALKEY = os.environ.get("EVENTSOURCE_FN_TEST_VALKEY")
+RABBITMQ_4 = os.environ.get("EVENTSOURCE_FN_TEST_RABBITMQ_4")
+
 
 def free_port():
     with socket.create_server((HOST, 0)) as listener:
@@ -86,21 +90,29 @@ def program(name, path=None):
 
 
 class Redis(Server):
-    def __init__(self, folder, *options):
+    def __init__(self, folder, *options, config=None):
+        folder.mkdir(exist_ok=True)
         self.port = free_port()
         self.url = f"redis://{HOST}:{self.port}"
-        command = [program("redis-server"), "--bind", HOST, "--port", str(self.port), "--save", ""]
+        command = [f"{VALKEY}/bin/valkey-server" if VALKEY else program("redis-server")]
+        if config:
+            (folder / "redis.conf").write_text(config)
+            command.append(folder / "redis.conf")
+        command += ["--bind", HOST, "--port", str(self.port), *map(str, options)]
+        command += ["--save", ""] * ("--sentinel" not in options)
 
         def is_ready():
             return replies(self.port, b"PING\r\n", (b"+PONG", b"-NOAUTH"))
 
-        super().__init__([*command, *options], folder, is_ready)
+        super().__init__(command, folder, is_ready)
 
 
 class RabbitMQ(Server):
     def __init__(self, folder, certificates):
         # The one on Debian's PATH is a wrapper that runs the system's node.
-        script = program("rabbitmq-server", "/usr/lib/rabbitmq/bin")
+        scripts = f"{RABBITMQ_4}/lib/rabbitmq/sbin" if RABBITMQ_4 else "/usr/lib/rabbitmq/bin"
+        path = f"{RABBITMQ_4}/lib/erlang/bin:" * bool(RABBITMQ_4) + os.environ["PATH"]
+        script = program("rabbitmq-server", scripts)
         self.port, self.tls_port, mapper_port = free_port(), free_port(), free_port()
         self.url = f"amqp://guest:guest@{HOST}:{self.port}/"
         (folder / "rabbit.conf").write_text(
@@ -109,6 +121,9 @@ class RabbitMQ(Server):
             f"ssl_options.certfile = {certificates.server}\n"
             f"ssl_options.keyfile = {certificates.server}\n"
             "ssl_options.verify = verify_none\n"
+            "max_message_size = 16777216\n"  # the default from version 4 on
+            + "default_queue_type = quorum\n"
+            * bool(RABBITMQ_4)
         )
         # How soon a delay queue offers a refused message again; three minutes by default.
         (folder / "advanced.config").write_text(
@@ -129,19 +144,23 @@ class RabbitMQ(Server):
             "SCHEDULER_BIND_TYPE": "u",
         }
         env = {f"RABBITMQ_{name}": str(value) for name, value in settings.items()} | {
-            "PATH": os.environ["PATH"],
+            "PATH": path,
             "HOME": str(folder),
             "LANG": "C.UTF-8",
             "ERL_EPMD_PORT": str(mapper_port),
             "ERL_AFLAGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
         }
-        mapper = [program("epmd"), "-address", HOST, "-port", str(mapper_port)]
+        mapper = [program("epmd", path), "-address", HOST, "-port", str(mapper_port)]
         self.mapper = Server(mapper, folder, lambda: replies(mapper_port), env)
 
         def is_ready():
             return replies(self.port, b"AMQP\0\0\x09\x01", b"\x01") and replies(self.tls_port)
 
         super().__init__([script], folder, is_ready, env)
+        self._control = program("rabbitmqctl", scripts)
+
+    def control(self, *arguments):
+        subprocess.run([self._control, *arguments], env=self.env, check=True, capture_output=True)
 
     def __enter__(self):
         self.mapper.start()

@@ -8,6 +8,8 @@ from .command import COMMAND
 
 
 class Workers:
+    lease = ("--pending-idle-ms", "1500")
+
     def __init__(self, bus, folder, **env):
         self.bus, self.folder, self.processes = bus, folder, []
         self.file = folder / "handled"
@@ -23,7 +25,7 @@ class Workers:
         log = self.folder / f"worker-{len(self.processes)}.log"
         with log.open("wb") as out:
             process = subprocess.Popen(
-                [*command, "--pending-idle-ms", "1500", *flags],
+                [*command, *self.lease, *flags],
                 cwd=ROOT,
                 env=self.env,
                 stdout=out,

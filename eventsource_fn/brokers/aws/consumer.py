@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import math
 from collections.abc import Iterable, Sequence
 
 from ...app.errors import ConfigurationError
-from ...engine.values import Delivery
-from ..port import Consumer, Leases, Redelivers, Settings
+from ...engine.values import Delivery, Progress
+from ..port import Consumer, CountsCrashes, Leases, Redelivers, Settings
 from . import wire
+from .crashes import Crashes
 from .sender import SqsSender
-
-log = logging.getLogger("eventsource_fn")
 
 _COUNTS = ("", "NotVisible", "Delayed")
 
 
-class SqsConsumer(SqsSender, Consumer, Redelivers, Leases):
+class SqsConsumer(SqsSender, Consumer, Redelivers, Leases, CountsCrashes):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         if len({queue.endswith(".fifo") for queue in self.queues}) > 1:
@@ -33,22 +31,22 @@ class SqsConsumer(SqsSender, Consumer, Redelivers, Leases):
         self._held: dict[Delivery, None] = {}
         self._visibility_lock = asyncio.Lock()
         self._is_busy = True
+        self._crashes = Crashes(self)
+        self._set_apart: Delivery | None = None
 
     async def subscribe(self) -> None:
         for queue in self.queues:
             attributes = await self.attributes_of(queue)
             self._lease = min(self._lease, int(attributes["VisibilityTimeout"]) or self._lease)
-            if dlq := self.settings.dlq or attributes["RedrivePolicy"].get("deadLetterTargetArn"):
-                await self.url_of(dlq)
-                self._dlqs[queue] = dlq
-            else:
-                log.warning(
-                    "%s has no redrive policy, so a message that keeps failing is retried until "
-                    "it expires: give the queue a DLQ, or pass --dlq",
-                    queue,
+            dlq = self.settings.dlq or attributes["RedrivePolicy"].get("deadLetterTargetArn")
+            if not dlq:
+                raise ConfigurationError(
+                    f"{queue} has no redrive policy, so a message that keeps failing would be lost "
+                    "when it expires: give the queue a DLQ, or pass --dlq"
                 )
-        if len(self._dlqs) == len(self.queues):
-            self.dlq = wire.name_of(self._dlqs[self.destination])
+            await self.url_of(dlq)
+            self._dlqs[queue] = dlq
+        self.dlq = wire.name_of(self._dlqs[self.destination])
         self.renew_every = self._lease / 3
 
     async def fetch(self, limit: int) -> list[Delivery]:
@@ -69,21 +67,37 @@ class SqsConsumer(SqsSender, Consumer, Redelivers, Leases):
             raise errors[0]
         self._held.update(dict.fromkeys(deliveries))
         self._is_busy = bool(deliveries)
+        await self._crashes.count([it for it in deliveries if it.attempt > 1], self._lease)
         return deliveries
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
         await asyncio.gather(*(self.delete(*each) for each in self._handles(deliveries)))
         for delivery in deliveries:
             self._held.pop(delivery, None)
+        await self._crashes.unmark(deliveries)
 
-    async def retry(self, delivery: Delivery, delay: float) -> None:
+    async def mark_alone(self, delivery: Delivery, is_alone: bool) -> None:
+        self._set_apart = None
+        if not is_alone:
+            return await self._crashes.unmark([delivery])
+        await self._crashes.mark(delivery)
+        if not self._crashes.can_mark:
+            # If it crashes now, it comes back after the others, and costs them no more receives.
+            self._set_apart = delivery
+            await self.renew()
+
+    async def redeliver(self, delivery: Delivery, delay: float, progress: Progress) -> None:
         self._held.pop(delivery, None)
+        self._crashes.expect_back(delivery)
         async with self._visibility_lock:
             pass  # A renewal that is under way would overwrite the backoff.
         await self.hide(delivery.receipt.queue, [delivery.receipt.handle], math.ceil(delay))
 
     async def renew(self) -> None:
         await self._hide_held(self._lease)
+        if self._set_apart:
+            receipt = self._set_apart.receipt
+            await self.hide(receipt.queue, [receipt.handle], min(4 * self._lease, 43_000))
 
     async def is_drained(self) -> bool:
         for queue in self.queues:
@@ -94,6 +108,7 @@ class SqsConsumer(SqsSender, Consumer, Redelivers, Leases):
 
     async def close(self) -> None:
         try:
+            await self._crashes.unmark([it for it in self._held if not it.crashed_alone])
             await self._hide_held(0)
         finally:
             await super().close()

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Sequence
 from datetime import UTC, datetime
 from itertools import islice
 
-from ...app.errors import ConfigurationError
+from ...app.errors import BrokerError, ConfigurationError
 from ...app.text import one_line
 from ..letters import DeadLetter
 from ..port import DeadLetterBrowser, Settings
@@ -17,11 +17,15 @@ from .sender import SqsSender
 
 log = logging.getLogger("eventsource_fn")
 
+# SQS may answer a receive with nothing although it has messages.
+_MOST_FRUITLESS = 4
+
 
 class SqsDeadLetters(SqsSender, DeadLetterBrowser):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._dlq = settings.dlq or ""
+        self._removed_in_all = 0
         self._other_queues: set[str] = set()
         self._removed: set[str] = set()  # of the current page
         self._replayed: dict[int, datetime] = {}  # when, by the hash of the event's id
@@ -35,33 +39,32 @@ class SqsDeadLetters(SqsSender, DeadLetterBrowser):
                     "broker, and name its DLQ with --dlq if need be"
                 )
             self._dlq = policy["deadLetterTargetArn"]
+        self.dlq = wire.name_of(self._dlq)
 
     async def scan(self) -> AsyncGenerator[list[DeadLetter]]:
         """SQS cannot browse: messages are received, kept invisible, and shown again at the end."""
         left = int((await self.attributes_of(self._dlq))["ApproximateNumberOfMessages"])
         hide_for = min(60 + left // 10, 43_000)
         seen: set[int] = set()
+        fruitless = 0
         self._replayed.clear()
+        self._removed_in_all = 0
         with tempfile.TemporaryFile("w+") as handles:
             try:
-                while messages := await self.receive(self._dlq, 10, hide_for, 1):
+                while fruitless < (_MOST_FRUITLESS if len(seen) < left else 1):
+                    messages = await self.receive(self._dlq, 10, hide_for, 1)
                     page = [wire.letter_of(self._dlq, message) for message in messages]
                     fresh = [letter for letter in page if hash(letter.position) not in seen]
                     seen.update(hash(letter.position) for letter in fresh)
+                    fruitless = 0 if fresh else fruitless + 1
                     self._removed.clear()
                     try:
                         yield [it for it in fresh if self._is_ours(it) and not self._is_back(it)]
                     finally:
                         kept = {letter.receipt.handle for letter in page} - self._removed
                         handles.writelines(f"{handle}\n" for handle in kept)
-                    if not fresh:
-                        break
-                if self._dlq.endswith(".fifo") and len(seen) < left:
-                    log.warning(
-                        "%d more dead letters wait behind these: a FIFO queue shows no more of "
-                        "a group until its first ones are replayed or purged",
-                        left - len(seen),
-                    )
+                if len(seen) < left:
+                    await self._report_a_shortfall(len(seen), left)
             finally:
                 handles.seek(0)
                 while batch := [text.strip() for text in islice(handles, 1000)]:
@@ -78,6 +81,21 @@ class SqsDeadLetters(SqsSender, DeadLetterBrowser):
         handles = [letter.receipt.handle for letter in letters]
         await self.delete(self._dlq, handles)
         self._removed.update(handles)
+        self._removed_in_all += len(handles)
+
+    async def _report_a_shortfall(self, seen: int, expected: int) -> None:
+        if self._dlq.endswith(".fifo") and seen > self._removed_in_all:
+            log.warning(
+                "%d more dead letters wait behind these: a FIFO queue shows no more of a group "
+                "until its first ones are replayed or purged",
+                expected - seen,
+            )
+        # The first count was approximate, so only letters that are still there are missing.
+        elif visible := int((await self.attributes_of(self._dlq))["ApproximateNumberOfMessages"]):
+            raise BrokerError(
+                f"{wire.name_of(self._dlq)} handed over only {seen} dead letters, and has about "
+                f"{visible} more: run this again"
+            )
 
     def _is_ours(self, letter: DeadLetter) -> bool:
         """Several queues may share one DLQ. Named as the broker itself, it shows all it has."""

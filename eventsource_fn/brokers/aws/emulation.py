@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ...codec.encoding import Message
 from ...engine.clock import FastForward
-from ...engine.values import Cause, Delivery
+from ...engine.values import Cause, Delivery, Progress
 from ..emulation import Emulation
 from ..port import DeadLetterWriter, Redelivers, Settings
 from . import wire
@@ -31,8 +31,10 @@ class SqsEmulation(Emulation, DeadLetterWriter, Redelivers):
             stored = _stored(wire.entry_of(message, self.source.ordered))
             self.ready.append(wire.delivery_of(self.destination, stored))
 
-    async def retry(self, delivery: Delivery, delay: float) -> None:
-        self.redeliver(delivery, replace(delivery, attempt=delivery.attempt + 1), math.ceil(delay))
+    async def redeliver(self, delivery: Delivery, delay: float, progress: Progress) -> None:
+        self.return_later(
+            delivery, replace(delivery, attempt=delivery.attempt + 1), math.ceil(delay)
+        )
 
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
         entries = wire.dead_letter_entries(

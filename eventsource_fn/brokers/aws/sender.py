@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from botocore.exceptions import ClientError
@@ -110,12 +112,12 @@ class SqsSender(Sender, DeadLetterWriter):
         self, operation: str, queue: str, handles: Sequence[str], fields: wire.Entry
     ) -> None:
         url = await self.url_of(queue)
+        batches = [[{"ReceiptHandle": it, **fields} for it in chunk] for chunk in chunks(handles)]
         with self.address.failing_to("settle messages of"):
-            for chunk in chunks(handles):
-                entries = [{"ReceiptHandle": handle, **fields} for handle in chunk]
-                for _, error in await self.client.batch(
-                    operation, "Entries", entries, QueueUrl=url
-                ):
+            # Several at once: in an outage, thousands may be in hand, and each has to be renewed.
+            for some in chunks(batches):
+                calls = (self.client.batch(operation, "Entries", it, QueueUrl=url) for it in some)
+                for _, error in chain.from_iterable(await asyncio.gather(*calls)):
                     # SenderFault here means that the handle is stale, which no retry can mend.
                     if not error.get("SenderFault"):
                         raise BrokerError(f"{self.address} failed a request: {error.get('Code')}")

@@ -41,6 +41,8 @@ class Received(msgspec.Struct):
     group_id: str | None
     queue: str = ""
     handle: str = ""
+    receives: int = 1
+    first_received_at: float = 0.0  # in epoch seconds
 
 
 class _Details(msgspec.Struct, omit_defaults=True):
@@ -73,14 +75,16 @@ def entry_of(message: Message, is_fifo: bool) -> Entry:
 
 def delivery_of(queue: str, message: Entry) -> Delivery:
     system, attributes = message.get("Attributes", {}), message.get("MessageAttributes", {})
-    group_id = system.get("MessageGroupId")
+    group_id, handle = system.get("MessageGroupId"), message.get("ReceiptHandle", "")
+    receives = max(whole_number(system.get("ApproximateReceiveCount")), 1)
+    first_received_at = float(system.get("ApproximateFirstReceiveTimestamp", 0)) / 1000
     return Delivery(
         message["Body"].encode(errors="surrogatepass"),
         message["MessageId"],
         headers_of(attributes),
-        max(whole_number(system.get("ApproximateReceiveCount")), 1),
+        receives,
         (queue, group_id) if queue.endswith(".fifo") else None,
-        Received(attributes, group_id, queue, message.get("ReceiptHandle", "")),
+        Received(attributes, group_id, queue, handle, receives, first_received_at),
     )
 
 
@@ -171,6 +175,8 @@ def _written_by_aws(
             if "requestPayload" in record:
                 return msgspec.json.encode(record["requestPayload"]), cause, None
             return body, cause, "Lambda recorded only its place in the stream, not the event"
+        case {"FunctionName": str(), "Payload": str(payload)}:  # Scheduler's call of Lambda
+            body = payload.encode(errors="surrogatepass")
     # A function's own DLQ and EventBridge's name the error in attributes; a redrive names none.
     message = headers.get("ErrorMessage") or headers.get("ERROR_MESSAGE")
     cause = {

@@ -9,8 +9,10 @@ from itertools import groupby
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
+from msgspec.structs import replace
 
-from ..letters import DeadLetter
+from ...app.text import one_line
+from ..letters import DeadLetter, whole_number
 from ..port import SEND_TIMEOUT, DeadLetterBrowser
 from . import wire
 from .sender import KafkaSender, stop
@@ -44,16 +46,18 @@ class KafkaDeadLetters(KafkaSender, DeadLetterBrowser):
                         letters = (
                             wire.letter_of(*it) for it in page if it[0].offset not in settled
                         )
-                        yield [letter for letter in letters if wire.SETTLED not in letter.headers]
+                        yield [
+                            await self._vet(it) for it in letters if wire.SETTLED not in it.headers
+                        ]
         finally:
             await stop(reader)
 
     async def resend(self, letters: Sequence[DeadLetter]) -> None:
-        default = self.destination
-        for topic, run in groupby(
-            letters, lambda it: it.headers.get("dlq_original_topic", default)
-        ):
-            await self.produce(topic, [wire.replay_record(it, self.names.group) for it in run])
+        for (topic, number), run in groupby(letters, self._origin_of):
+            # Clients hash keys differently, so the key alone may lead to another partition.
+            partition = number if number in await self.partitions_of(topic) else None
+            records = [wire.replay_record(letter, self.names.group) for letter in run]
+            await self.produce(topic, records, partition)
 
     async def remove(self, letters: Sequence[DeadLetter]) -> None:
         offsets = defaultdict(list)
@@ -62,6 +66,17 @@ class KafkaDeadLetters(KafkaSender, DeadLetterBrowser):
         for partition, settled in offsets.items():
             marker = wire.settled_record(settled, self.names.group)
             await self.produce(self.names.dlq, [marker], partition)
+
+    def _origin_of(self, letter: DeadLetter) -> tuple[str, int | None]:
+        number = letter.headers.get("dlq_original_partition", "")
+        topic = letter.headers.get("dlq_original_topic", self.destination)
+        return topic, whole_number(number) if number.isdecimal() else None
+
+    async def _vet(self, letter: DeadLetter) -> DeadLetter:
+        if not await self.is_compacted(topic := self._origin_of(letter)[0]):
+            return letter
+        reason = f"{one_line(topic)} is compacted, so it would replace any newer value of its key"
+        return replace(letter, not_replayable=reason)
 
 
 async def _read(

@@ -16,7 +16,6 @@ class Offsets:
     def __init__(self) -> None:
         self.open: dict[int, Delivery] = {}
         self.committable: int | None = None
-        self.committed: int | None = None
         self.unreadable_until = 0.0  # on time.monotonic()
         self._delivered: deque[int] = deque()  # as they came: logs have gaps
 
@@ -39,6 +38,9 @@ class Offsets:
         while delivered and delivered[0] not in self.open:
             self.committable = delivered.popleft() + 1
 
-    def revoke(self) -> None:
-        for delivery in self.open.values():
-            delivery.revoked = True
+    def jump_to(self, offset: int) -> None:
+        """Reading goes on there: the records in between no longer exist."""
+        if self.open and offset > self._delivered[-1]:
+            self._delivered.append(offset - 1)
+        else:
+            self.open, self._delivered, self.committable = {}, deque(), offset

@@ -1,4 +1,4 @@
-"""Poll aiokafka's consumer without ever skipping a record."""
+"""Poll aiokafka's consumer without ever skipping a record unnoticed."""
 
 from __future__ import annotations
 
@@ -13,11 +13,14 @@ from aiokafka.errors import (
     CorruptRecordException,
     IllegalStateError,
     KafkaError,
+    NoOffsetForPartitionError,
+    OffsetOutOfRangeError,
     UnsupportedCodecError,
 )
 
 from ...app.text import describe
-from .offsets import Offsets
+from ..port import SEND_TIMEOUT
+from .partitions import Partition
 
 log = logging.getLogger("eventsource_fn")
 
@@ -26,6 +29,7 @@ _BATCH = 500
 _WARY_SECONDS = 5.0
 _UNREADABLE_SECONDS = 60.0
 
+Assigned = dict[TopicPartition, Partition]
 Batches = dict[TopicPartition, list[Any]]
 
 
@@ -34,12 +38,28 @@ class Reader:
     every partition, and has moved past them. So after any error, all partitions are rewound.
     """
 
-    def __init__(self, consumer: Any) -> None:
+    def __init__(self, consumer: Any, group: str) -> None:
         self._consumer = consumer
+        self._group = group
         self._wary_until = 0.0
+        self._out_of_range: set[TopicPartition] = set()
         self.is_in_step = True  # whether the consumer's positions are what has been delivered
 
-    async def poll(self, assigned: dict[TopicPartition, Offsets], limit: int) -> Batches:
+    async def look_up(self, partitions: list[TopicPartition], alive: set[str]) -> Assigned:
+        """Where the group stands in partitions that have just been assigned."""
+        if not partitions:
+            return {}
+        consumer, assigned = self._consumer, {}
+        async with asyncio.timeout(SEND_TIMEOUT):
+            commits = await consumer.commits(partitions)
+            starts = await consumer.beginning_offsets(partitions)
+            for tp, end in (await consumer.end_offsets(partitions)).items():
+                offset, metadata = commits.get(tp, (starts[tp], ""))
+                assigned[tp] = Partition(offset, metadata, alive, has_backlog=offset < end)
+        self.is_in_step = False
+        return assigned
+
+    async def poll(self, assigned: Assigned, limit: int) -> Batches:
         """Even with no room, poll: a member that does not is thrown out of its group."""
         consumer, now = self._consumer, time.monotonic()
         if not self.is_in_step:
@@ -53,7 +73,7 @@ class Reader:
             paused = consumer.paused()
             consumer.pause(*full - paused)
             consumer.resume(*paused - full)
-        most = min(limit or 1, _BATCH)
+        most = int(min(limit or 1, _BATCH, *(each.room for each in assigned.values())))
         if now > self._wary_until or len(full) == len(assigned):
             return await self._read(assigned, (), 10 if full else POLL_MS, most)
         # One partition at a time, to find the one at fault and keep the others moving.
@@ -63,11 +83,7 @@ class Reader:
         return {}
 
     async def _read(
-        self,
-        assigned: dict[TopicPartition, Offsets],
-        only: tuple[TopicPartition, ...],
-        wait_ms: int,
-        most: int,
+        self, assigned: Assigned, only: tuple[TopicPartition, ...], wait_ms: int, most: int
     ) -> Batches:
         try:
             async with asyncio.timeout(1):  # It ignores its own timeout during a rebalance.
@@ -75,6 +91,11 @@ class Reader:
                     await self._consumer.getmany(*only, timeout_ms=wait_ms, max_records=most)
                 )
         except TimeoutError:
+            return {}
+        except (NoOffsetForPartitionError, OffsetOutOfRangeError) as error:
+            if isinstance(error, OffsetOutOfRangeError):
+                self._out_of_range.update(error.args[0])
+            self.is_in_step = False
             return {}
         except Exception as error:
             self.is_in_step = False
@@ -90,14 +111,25 @@ class Reader:
                 )
             return {}
 
-    async def _rewind(self, assigned: dict[TopicPartition, Offsets]) -> None:
+    async def _rewind(self, assigned: Assigned) -> None:
         consumer = self._consumer
-        for tp, offsets in list(assigned.items()):
+        async with asyncio.timeout(SEND_TIMEOUT):
+            starts = await consumer.beginning_offsets(list(assigned)) if assigned else {}
+            ends = await consumer.end_offsets(list(assigned)) if assigned else {}
+        out_of_range, self._out_of_range = self._out_of_range, set()
+        for tp, start in starts.items():
+            offset = assigned[tp].next_unread or 0
+            if offset < start:
+                log.error(
+                    "%d records of partition %d of %s were deleted before the group %s read them",
+                    *(start - offset, tp.partition, tp.topic, self._group),
+                )
+            elif offset > ends[tp] and tp in out_of_range:
+                log.error("partition %d of %s has shrunk; reading it again", tp.partition, tp.topic)
+            else:
+                start = offset
+            if start != offset:
+                assigned[tp].jump_to(start)
             with suppress(IllegalStateError):  # It has been revoked meanwhile.
-                offset = offsets.next_unread
-                offset = await consumer.committed(tp) if offset is None else offset
-                if offset is None:
-                    await consumer.seek_to_beginning(tp)
-                else:
-                    consumer.seek(tp, offset)
+                consumer.seek(tp, start)
         self.is_in_step = True

@@ -9,7 +9,8 @@ from typing import Any
 
 from aiokafka import AIOKafkaProducer
 from aiokafka.conn import collect_hosts, create_conn
-from aiokafka.errors import KafkaConnectionError, MessageSizeTooLargeError
+from aiokafka.errors import KafkaConnectionError, KafkaError, MessageSizeTooLargeError
+from aiokafka.protocol.admin import DescribeConfigsRequest
 
 from ...app.errors import BrokerError, ConfigurationError
 from ...codec.encoding import Message
@@ -18,21 +19,36 @@ from ...engine.values import Cause, Delivery
 from ..address import TLS_OPTIONS, Address
 from ..port import CONNECT_TIMEOUT, SEND_TIMEOUT, DeadLetterWriter, Sender, Settings
 from . import wire
+from .security import security_of
 
 TIMING_OPTIONS = ("session_timeout_ms", "max_poll_interval_ms")
 
-_MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
+_CODECS = ("none", "gzip", "lz4", "snappy", "zstd")
+# A broker's default limit is 1 MiB after compression, so a larger record has no other chance.
+_LARGE_BYTES = 1_000_000
+_TOPIC_RESOURCE = 2
 
 
 class KafkaSender(Sender, DeadLetterWriter):
     system = "kafka"
 
     def __init__(self, settings: Settings) -> None:
-        self.address = settings.address
+        self.address = address = settings.address
         self.names = wire.Names(settings)
-        self.destination = self.names.sources[0]
-        self.security = _security(settings.address)
-        self._producer: Any = None
+        self.destination, self.dlq = self.names.sources[0], self.names.dlq
+        address.allow_only(
+            "mechanism", "token_provider", "compression", *TLS_OPTIONS, *TIMING_OPTIONS
+        )
+        for host in address.host.split(","):
+            Address(f"{address.scheme}://{host}").client_url()
+        self.security = security_of(address)
+        self._codec = address.options.get("compression")
+        if self._codec not in (None, *_CODECS):
+            raise ConfigurationError(
+                f"the compression of {address} must be one of {', '.join(_CODECS)}"
+            )
+        self._producers: dict[str, Any] = {}  # by codec
+        self._is_compacted: dict[str, bool] = {}
         self._lock = asyncio.Lock()
 
     async def connect(self) -> None:
@@ -43,6 +59,7 @@ class KafkaSender(Sender, DeadLetterWriter):
 
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
         await self.partitions_of(self.names.dlq)
+        await self.refuse_a_compacted_dlq()
         with self.address.failing_to(f"write to {self.names.dlq} on"):
             *larger, smallest = wire.dead_letter_records(delivery, cause, self.names.group)
             for record in larger:
@@ -51,9 +68,8 @@ class KafkaSender(Sender, DeadLetterWriter):
             await self._produce(self.names.dlq, [smallest])
 
     async def close(self) -> None:
-        producer, self._producer = self._producer, None
-        if producer:
-            await stop(producer)
+        while self._producers:
+            await stop(self._producers.popitem()[1])
 
     async def produce(
         self, topic: str, records: Sequence[wire.Record], partition: int | None = None
@@ -74,10 +90,32 @@ class KafkaSender(Sender, DeadLetterWriter):
             f"it: run kafka-topics --create --topic {topic}"
         )
 
+    async def is_compacted(self, topic: str) -> bool:
+        """False also if the cluster does not say, as without the DescribeConfigs permission."""
+        if topic not in self._is_compacted:
+            client = (await self._started()).client
+            request = DescribeConfigsRequest([(_TOPIC_RESOURCE, topic, ["cleanup.policy"])])
+            policies = []
+            with suppress(KafkaError, NotImplementedError, TimeoutError):
+                async with asyncio.timeout(CONNECT_TIMEOUT):
+                    answer = await client.send(client.get_random_node(), request)
+                policies = [entry[1] for resource in answer.resources for entry in resource[-1]]
+            self._is_compacted[topic] = any("compact" in (each or "") for each in policies)
+        return self._is_compacted[topic]
+
+    async def refuse_a_compacted_dlq(self) -> None:
+        if await self.is_compacted(dlq := self.names.dlq):
+            del self._is_compacted[dlq]  # Someone may be about to mend it.
+            raise ConfigurationError(
+                f"the topic {dlq} is compacted, so it would keep one dead letter per key, and "
+                "refuse those with no key: set its cleanup.policy to delete"
+            )
+
     async def _produce(
         self, topic: str, records: Sequence[wire.Record], partition: int | None = None
     ) -> None:
-        producer = await self._started()
+        is_large = any(len(record.value or b"") > _LARGE_BYTES for record in records)
+        producer = await self._started("gzip" if is_large else "none")
         async with asyncio.timeout(SEND_TIMEOUT):
             # `send` only queues; the future that it returns is the confirmation.
             queued = [
@@ -88,22 +126,23 @@ class KafkaSender(Sender, DeadLetterWriter):
                 if isinstance(result, BaseException):
                     raise result
 
-    async def _started(self) -> Any:
+    async def _started(self, default_codec: str = "none") -> Any:
+        codec = self._codec or default_codec
         async with self._lock:
-            if self._producer is None:
+            if codec not in self._producers:
                 # No idempotence: it needs a further ACL, and ends the producer on some errors.
                 # aiokafka keeps order without it, sending one batch per partition at a time.
                 producer = AIOKafkaProducer(
                     bootstrap_servers=self.address.host.split(","),
                     acks="all",
-                    compression_type="gzip",
+                    compression_type=None if codec == "none" else codec,
                     max_request_size=MAX_BYTES,  # The broker's own limit applies.
                     request_timeout_ms=int(SEND_TIMEOUT * 1000),
                     **self.security,
                 )
                 await self.start(producer)
-                self._producer = producer
-            return self._producer
+                self._producers[codec] = producer
+            return self._producers[codec]
 
     async def start(self, client: Any) -> None:
         with self.address.failing_to("connect to"):
@@ -132,25 +171,3 @@ class KafkaSender(Sender, DeadLetterWriter):
 async def stop(client: Any) -> None:
     with suppress(Exception):
         await asyncio.wait_for(client.stop(), CONNECT_TIMEOUT)
-
-
-def _security(address: Address) -> dict[str, Any]:
-    address.allow_only("mechanism", *TLS_OPTIONS, *TIMING_OPTIONS)
-    for host in address.host.split(","):
-        Address(f"{address.scheme}://{host}").client_url()
-    tls = address.tls("kafkas")
-    protocol = "SSL" if tls else "PLAINTEXT"
-    if not address.user:
-        return {"security_protocol": protocol, "ssl_context": tls}
-    mechanism = address.options.get("mechanism", "PLAIN").upper()
-    if mechanism not in _MECHANISMS:
-        raise ConfigurationError(
-            f"the mechanism of {address} must be one of {', '.join(_MECHANISMS)}"
-        )
-    return {
-        "security_protocol": f"SASL_{protocol}",
-        "ssl_context": tls,
-        "sasl_mechanism": mechanism,
-        "sasl_plain_username": address.user,
-        "sasl_plain_password": address.password,
-    }

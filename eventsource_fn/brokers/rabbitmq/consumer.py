@@ -1,145 +1,187 @@
-"""Consume a group's queue; failed messages wait in the broker, in delay queues."""
+"""Consume a group's queue; failed and postponed messages wait in the broker, in delay queues."""
 
 from __future__ import annotations
 
 import asyncio
-import functools
-from collections import deque
+import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
-from ...app.errors import BrokerError
-from ...engine.values import Delivery
-from ..port import Consumer, Redelivers, Settings
-from . import wire
-from .link import Link, parcel_from
+from ...app.errors import BrokerError, ConfigurationError
+from ...engine.values import Delivery, Progress
+from ..letters import whole_number
+from ..port import Consumer, CountsCrashes, Redelivers, Settings, TellsTypes
+from . import crashes, wire
+from .group import Membership
+from .inflow import Inflow
+from .properties import fits
 from .sender import RabbitSender
 
-_POLL_SECONDS = 0.2
+log = logging.getLogger("eventsource_fn")
+
 # A retry on its way from a delay queue to the work queue is counted in neither.
 _EMPTY_LOOKS = 3
+# In ms. A delay that has no queue of its own is made up of several waits in these.
+_LADDER = (250, 1_000, 4_000, 30_000, 300_000)
+# A quorum queue drops a message, by default after 20 returns. Before that it is replaced by a fresh
+# copy at the queue's end: early, or where that would cost its place in the order, late.
+_MOST_RETURNS, _MOST_RETURNS_IN_ORDER = 2, 15
 
 
-class RabbitConsumer(RabbitSender, Consumer, Redelivers):
+class RabbitConsumer(RabbitSender, Consumer, Redelivers, CountsCrashes, TellsTypes):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.source, self.dlq = self.names.source, self.names.dlq
-        self.capacity = min(settings.prefetch, 65535)
-        # A connection of its own, since a broker that is short of memory blocks any that publishes.
-        self._inbound = Link(settings.address)
-        self._channel: Any = None
-        self._arrived: deque[Delivery] = deque()
-        self._has_arrivals = asyncio.Event()
-        self._unacked: dict[int, Delivery] = {}  # by tag, ascending
-        self._ack_lock = asyncio.Lock()
-        self._delay_queues: set[str] = set()
+        self._inflow = Inflow(settings)
+        self.source, self.capacity = self.names.source, self._inflow.capacity
+        self._membership = Membership(settings, self.queues, self._inflow.link)
+        self._notes_queue = f"{self.names.queue}.crashes"
+        self._notes = crashes.CrashNotes(self._notes_queue, self.address, self._post_note)
+        self._delays: dict[str, set[int]] = {}  # of the delay queues that each source has
         self._empty_looks = 0
 
     async def subscribe(self) -> None:
-        self._channel = None
-        await self._inbound.close()
-        self._revoke_all()
-        await self._declare()
-        async with self._inbound.using(f"consume {self.source.name} on") as channel:
-            await channel.basic_qos(prefetch_count=self.capacity)
-            for queue in self.names.sources:
-                await channel.basic_consume(queue, functools.partial(self._receive, queue))
-        self._channel = channel
+        await self._inflow.open()
+        try:
+            await self._declare()
+            connection = self._inflow.channel.connection
+            if await self.queues.declare_if_allowed(self._notes_queue, crashes.ARGUMENTS):
+                with self.address.failing_to("connect to"):
+                    self._notes.use(await connection.channel())
+            else:
+                log.warning(
+                    "this user may not declare %s, so a message that kills the process "
+                    "cannot be told from the others",
+                    self._notes_queue,
+                )
+            await self._membership.announce(connection)
+        except BaseException:
+            self._inflow.channel = None
+            raise
+
+    async def join(self) -> None:
+        found = [await self.queues.look_up(queue) for queue in self.names.sources]
+        if any(each is not None and each.consumer_count for each in found):
+            await asyncio.sleep(self.answers_last)
+
+    async def is_handled(self, event_type: str) -> bool:
+        return await self._membership.is_handled(event_type)
 
     async def fetch(self, limit: int) -> list[Delivery]:
-        channel = self._channel
-        if channel is None:
+        if self._inflow.channel is None:
+            self._empty_looks = 0
             await self.subscribe()
-        elif channel.is_closed or len(channel.consumers) < len(self.names.sources):
-            self._channel = None
-            if channel.is_closed:
-                self._revoke_all()
-                raise BrokerError(f"lost the connection to {self.address}")
-            raise BrokerError(f"{self.source.name} was deleted on {self.address}")
-        if limit and not self._arrived:
-            self._has_arrivals.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_POLL_SECONDS):
-                    await self._has_arrivals.wait()
-        return [self._arrived.popleft() for _ in range(min(limit, len(self._arrived)))]
+        self._inflow.check()
+        if self.source.ordered and not await self._membership.activate():
+            return []
+        if not (deliveries := await self._inflow.take(limit)):
+            return []
+        self._empty_looks = 0
+        if redelivered := [each for each in deliveries if each.receipt[1].is_redelivered]:
+            await self._notes.count(redelivered)
+        if redelivered or any(wire.WAIT_LEFT in each.headers for each in deliveries):
+            return await self._pass_on(deliveries)
+        return deliveries
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
-        # One batch at a time: a tag that another's `multiple` has covered would close the channel.
-        async with self._ack_lock:
-            # A tag means nothing on a later channel, where the broker redelivers the message.
-            parcels = [each.receipt[1] for each in deliveries if not each.revoked]
-            tags = [parcel.tag for parcel in parcels if self._unacked.pop(parcel.tag, None)]
-            if not tags or (channel := parcels[0].channel).is_closed:
-                return
-            oldest_open = next(iter(self._unacked), max(tags) + 1)
-            with self.address.failing_to("acknowledge on"):
-                if covered := [tag for tag in tags if tag < oldest_open]:
-                    await channel.basic_ack(max(covered), multiple=True, wait=False)
-                for tag in tags:
-                    if tag > oldest_open:
-                        await channel.basic_ack(tag, wait=False)
+        await self._inflow.ack(deliveries)
+        await self._notes.settled(deliveries)
 
-    async def retry(self, delivery: Delivery, delay: float) -> None:
-        queue = await self._declare_retry_queue(delivery.receipt[0], delay)
+    async def redeliver(self, delivery: Delivery, delay: float, progress: Progress) -> None:
+        source = delivery.receipt[0]
         try:
-            await self.publish([wire.retry_copy(delivery)], queue=queue)
+            if source not in self._delays:
+                await self._declare_delay_queues(source)
+            queue, left = self._next_wait(source, round(delay * 1000))
+            copy = wire.retry_copy(delivery, progress, left)
+            async with self.link.using("connect to") as channel:
+                if not fits(copy, channel):
+                    copy = wire.retry_copy(delivery, Progress(progress.attempt))
+            await self.publish([copy], queue=queue)
         except BrokerError:
-            self._delay_queues.discard(queue)  # It may have been deleted.
+            self._delays.pop(source, None)  # One of them may have been deleted.
             raise
         await self.ack([delivery])
 
+    async def mark_alone(self, delivery: Delivery, is_alone: bool) -> None:
+        await (self._notes.hold if is_alone else self._notes.drop)(crashes.subject_of(delivery))
+
     async def is_drained(self) -> bool:
-        for queue in [*self._delay_queues, *self.names.sources]:
-            if await self.probe(queue):
+        if not self._inflow.is_empty or (self.source.ordered and not self._membership.is_active):
+            return False
+        delayed = [wire.delay_queue(q, ms) for q, delays in self._delays.items() for ms in delays]
+        for queue in [*delayed, *self.names.sources]:
+            if (found := await self.queues.look_up(queue)) is not None and found.message_count:
                 self._empty_looks = 0
                 return False
         self._empty_looks += 1
         return self._empty_looks >= _EMPTY_LOOKS
 
     async def close(self) -> None:
-        await self._inbound.close()
+        with suppress(BrokerError):
+            await self._notes.drop_all()
+        await self._inflow.close()
+        await self._membership.leave()
         await super().close()
 
-    async def _receive(self, queue: str, message: Any) -> None:
-        parcel = parcel_from(message)
-        self._unacked[parcel.tag] = delivery = wire.delivery_of(queue, parcel)
-        self._arrived.append(delivery)
-        self._has_arrivals.set()
-        self._empty_looks = 0
+    async def _pass_on(self, deliveries: list[Delivery]) -> list[Delivery]:
+        """Move those that are to wait longer, or need a fresh copy. Returns the others."""
+        most_returns = _MOST_RETURNS_IN_ORDER if self.source.ordered else _MOST_RETURNS
+        moves: defaultdict[str, dict[Delivery, wire.Parcel]] = defaultdict(dict)
+        for each in deliveries:
+            source, headers = each.receipt[0], each.headers
+            if each.crashed_alone:
+                continue
+            if wait := whole_number(headers.get(wire.WAIT_LEFT)):
+                queue, left = self._next_wait(source, wait)
+                moves[queue][each] = wire.fresh_copy(each, left)
+            elif whole_number(headers.get(wire.RETURNS)) >= most_returns:
+                moves[source][each] = wire.fresh_copy(each, 0)
+        moved: set[Delivery] = set()
+        for queue, copies in moves.items():
+            try:
+                await self.publish(list(copies.values()), queue=queue)
+                moved.update(copies)
+                await self.ack(list(copies))
+            except BrokerError as error:  # Running early is better than not running at all.
+                log.warning("messages were not moved to %s: %s", queue, error)
+        return [each for each in deliveries if each not in moved]
 
-    def _revoke_all(self) -> None:
-        for delivery in self._unacked.values():
-            delivery.revoked = True
-        self._unacked.clear()
-        self._arrived.clear()
-        self._empty_looks = 0
+    def _next_wait(self, source: str, milliseconds: int) -> tuple[str, int]:
+        """The queue to wait in, and how long is left after that."""
+        delays = self._delays.get(source)
+        if not milliseconds or not delays:
+            return source, 0
+        step = max((each for each in delays if each <= milliseconds), default=min(delays))
+        left = milliseconds - step
+        return wire.delay_queue(source, step), left if left >= _LADDER[0] / 2 else 0
+
+    async def _post_note(self, body: bytes) -> None:
+        await self.publish([wire.Parcel(body, "", {}, wire.Properties(None))], self._notes_queue)
 
     async def _declare(self) -> None:
         names = self.names
         await self.declare_dlq()
-        if self.settings.sources:
-            for queue in names.sources:
-                await self.count(queue)
-        else:
-            async with self.link.using(f"declare {names.exchange} on") as channel:
-                await channel.exchange_declare(names.exchange, exchange_type="topic", durable=True)
+        if not self.settings.sources:
             # eventsource-py declares the queue with exactly these, and fails if they differ.
             arguments = {
                 "x-dead-letter-exchange": names.dlq_exchange,
                 "x-dead-letter-routing-key": names.queue,
             }
-            await self.declare_queue(names.queue, arguments, (names.exchange, "#"))
+            await self.queues.declare_bound(names.queue, arguments, names.exchange, "topic", "#")
         for queue in names.sources:
-            for delay in self.settings.retry_delays:
-                await self._declare_retry_queue(queue, delay)
+            if await self.queues.kind_of(queue) == "stream":
+                raise ConfigurationError(
+                    f"{queue} is a stream queue, which does not remember what a group has handled: "
+                    "use a classic or a quorum queue"
+                )
+            await self._declare_delay_queues(queue)
 
-    async def _declare_retry_queue(self, queue: str, delay: float) -> str:
-        """Where a retry waits: in a delay queue, or with no delay in `queue` itself."""
-        if not (milliseconds := round(delay * 1000)):
-            return queue
-        name = wire.delay_queue(queue, delay)
-        if name not in self._delay_queues:
+    async def _declare_delay_queues(self, source: str) -> None:
+        """One for each wait of the retry policy, and the ladder."""
+        needed = {round(delay * 1000) for delay in self.settings.retry_delays} - {0}
+        delays = set()
+        for milliseconds in needed.union(_LADDER):
             # Only such a queue keeps an expired message until the work queue has confirmed it.
             arguments = {
                 "x-queue-type": "quorum",
@@ -147,8 +189,14 @@ class RabbitConsumer(RabbitSender, Consumer, Redelivers):
                 "x-overflow": "reject-publish",
                 "x-message-ttl": milliseconds,
                 "x-dead-letter-exchange": "",
-                "x-dead-letter-routing-key": queue,
+                "x-dead-letter-routing-key": source,
             }
-            await self.declare_queue(name, arguments)
-            self._delay_queues.add(name)
-        return name
+            queue = wire.delay_queue(source, milliseconds)
+            if await self.queues.declare_if_allowed(queue, arguments):
+                delays.add(milliseconds)
+        if not delays:
+            raise BrokerError(
+                f"{wire.delay_queue(source, min(_LADDER))} and the other delay queues do not exist "
+                f"on {self.address}, and this user may not declare them"
+            )
+        self._delays[source] = delays

@@ -8,29 +8,46 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from ..letters import DeadLetter
-from ..port import DeadLetterBrowser
+from msgspec.structs import replace
+
+from ...app.errors import BrokerError
+from ..letters import DeadLetter, whole_number
+from ..port import DeadLetterBrowser, Settings
 from . import wire
 from .link import Link, parcel_from
 from .sender import RabbitSender
 
 _PAGE = 200
 _SILENCE = 2.0
+_MOST_RETURNS = 3
 
 
 class RabbitDeadLetters(RabbitSender, DeadLetterBrowser):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._removed: set[int] = set()  # the tags, of the current page
+
     async def scan(self) -> AsyncGenerator[list[DeadLetter]]:
         """Takes each message without acknowledging it; closing the channel puts them all back."""
-        left = await self.count(self.names.dlq)
-        link = Link(self.address)
+        dlq = self.names.dlq
+        is_limited = await self._has_a_delivery_limit()
+        left, link, is_worn = await self.queues.count(dlq), Link(self.address), False
         try:
             while left > 0:
-                async with link.using(f"read {self.names.dlq} on") as channel:
-                    page = await self._take(channel, min(left, _PAGE))
+                async with link.using(f"read {dlq} on") as channel:
+                    page = [parcel_from(it) for it in await self._take(channel, min(left, _PAGE))]
                 if not page:
-                    return  # Someone else has taken the rest.
+                    break  # Someone else has taken the rest.
                 left -= len(page)
-                yield [wire.letter_of(parcel_from(message)) for message in page]
+                self._removed.clear()
+                # From the first worn letter on all are replaced, which keeps them in order.
+                returns = max(whole_number(each.headers.get(wire.RETURNS)) for each in page)
+                is_worn = is_worn or (is_limited and returns >= _MOST_RETURNS)
+                try:
+                    yield [self._letter_of(parcel) for parcel in page]
+                finally:
+                    if is_worn:
+                        await self._replace([it for it in page if it.tag not in self._removed])
         finally:
             await link.close()
 
@@ -40,9 +57,48 @@ class RabbitDeadLetters(RabbitSender, DeadLetterBrowser):
             await self.publish([wire.replay_copy(letter) for letter in run], queue=queue)
 
     async def remove(self, letters: Sequence[DeadLetter]) -> None:
+        await self._ack([letter.receipt for letter in letters])
+
+    async def _has_a_delivery_limit(self) -> bool:
+        """Reading a letter returns it, and a quorum queue drops what is returned too often."""
+        dlq, kind = self.names.dlq, await self.queues.kind_of(self.names.dlq)
+        if kind == "stream":
+            raise BrokerError(f"{dlq} is a stream queue, from which no letter can be removed")
+        if kind == "classic" or self.address.options.get("dlq_is_unlimited") == "true":
+            return False
+        async with self.link.using("connect to") as channel:
+            is_version_3 = str(channel.connection.server_properties["version"]).startswith("3.")
+        unlimited: dict[str, Any] = {} if is_version_3 else {"x-delivery-limit": -1}
+        if dlq == f"{self.names.queue}.dlq":
+            return True  # Ours, from before we declared it as a classic queue.
+        if await self.queues.has_arguments(dlq, {"x-queue-type": "quorum", **unlimited}):
+            return False
+        raise BrokerError(
+            f"{dlq} is a quorum queue that may have a delivery limit, and reading its letters "
+            "would use that up and destroy them: move them to a classic queue, or remove the limit "
+            "and add ?dlq_is_unlimited=true to the URL"
+        )
+
+    def _letter_of(self, parcel: wire.Parcel) -> DeadLetter:
+        """One that the broker took from someone else's queue is theirs."""
+        letter, origin = wire.letter_of(parcel), wire.queue_of_death(parcel)
+        is_ours = not origin or origin.partition(".retry.")[0] in self.names.sources
+        return letter if letter.group or is_ours else replace(letter, group=f"queue {origin}")
+
+    async def _replace(self, parcels: Sequence[wire.Parcel]) -> None:
+        """By copies at the queue's end, whose count of returns starts afresh."""
+        await self.publish([wire.exact_copy(each) for each in parcels], queue=self.names.dlq)
+        await self._ack(parcels)
+
+    async def _ack(self, parcels: Sequence[wire.Parcel]) -> None:
         with self.address.failing_to(f"remove from {self.names.dlq} on"):
-            for letter in letters:
-                await letter.receipt.channel.basic_ack(letter.receipt.tag)
+            for number, parcel in enumerate(parcels, 1):
+                await parcel.channel.basic_ack(parcel.tag)
+                self._removed.add(parcel.tag)
+                # With 32 commands under way to a quorum queue, a channel saves up further acks, and
+                # drops them when it closes. A question to the queue lets it catch up.
+                if number % 16 == 0 or number == len(parcels):
+                    await parcel.channel.queue_declare(self.names.dlq, passive=True)
 
     async def _take(self, channel: Any, count: int) -> list[Any]:
         # A consumer per page: its prefetch is all that keeps the broker from sending everything.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ...codec.encoding import Message
 from ...engine.clock import FastForward
-from ...engine.values import Cause, Delivery
+from ...engine.values import Cause, Delivery, Progress
 from ..emulation import Emulation
 from ..port import DeadLetterWriter, Redelivers, Settings
 from . import wire
@@ -25,8 +25,10 @@ class RabbitEmulation(Emulation, DeadLetterWriter, Redelivers):
     async def send(self, messages: Sequence[Message]) -> None:
         self.ready += (wire.delivery_of(self._queue, wire.parcel_of(each)) for each in messages)
 
-    async def retry(self, delivery: Delivery, delay: float) -> None:
-        self.redeliver(delivery, wire.delivery_of(self._queue, wire.retry_copy(delivery)), delay)
+    async def redeliver(self, delivery: Delivery, delay: float, progress: Progress) -> None:
+        self.return_later(
+            delivery, wire.delivery_of(self._queue, wire.retry_copy(delivery, progress)), delay
+        )
 
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
         copy = next(wire.dead_letter_copies(delivery, cause, self._names.group))

@@ -26,9 +26,10 @@ class Link:
     """
 
     def __init__(self, address: Address) -> None:
-        address.allow_only(*TLS_OPTIONS, "heartbeat", "name", "auth")
+        address.allow_only(*TLS_OPTIONS, "heartbeat", "name", "auth", "dlq_is_unlimited")
         self._address = address
-        self._url = address.client_url()
+        # A connection counts as lost after three silent heartbeats, which makes 48 s.
+        self._url = address.client_url("dlq_is_unlimited", heartbeat="15")
         self._tls = address.tls("amqps")
         self._connection: AbstractConnection | None = None
         self._wrapper: Any = None  # aio-pika closes a channel whose wrapper is collected.
@@ -42,11 +43,28 @@ class Link:
             try:
                 async with asyncio.timeout(SEND_TIMEOUT):
                     yield channel
+            except TimeoutError:
+                if (
+                    channel is self._channel
+                ):  # It may be silent for good, so the next use reconnects.
+                    self._channel = None
+                raise
             except asyncio.CancelledError:
                 # aiormq cancels what was waiting on a channel that closes.
                 if (task := asyncio.current_task()) and task.cancelling():
                     raise
                 raise ConnectionError("the channel was closed") from None
+
+    @asynccontextmanager
+    async def aside(self, action: str) -> AsyncIterator[Any]:
+        """A channel for one step that the broker may refuse, since a refusal closes the channel."""
+        async with self.using(action) as shared:
+            channel = await shared.connection.channel()
+            try:
+                yield channel
+            finally:
+                if not channel.is_closed:
+                    await asyncio.wait_for(channel.close(), CONNECT_TIMEOUT)
 
     async def close(self) -> None:
         connection, wrapper = self._connection, self._wrapper
@@ -72,5 +90,6 @@ def parcel_from(message: Any) -> Parcel:
     properties, frame = message.header.properties, message.delivery
     headers = properties.headers or {}
     return Parcel(
-        message.body, frame.routing_key, headers, properties, message.channel, frame.delivery_tag
+        *(message.body, frame.routing_key, headers, properties),
+        *(message.channel, frame.delivery_tag, frame.redelivered),
     )

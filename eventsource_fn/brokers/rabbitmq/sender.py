@@ -16,6 +16,9 @@ from ..port import DeadLetterWriter, Sender, Settings
 from . import wire
 from .link import Link
 from .properties import fits, properties_for
+from .queues import CLASSIC, Queues
+
+_LARGE_BYTES = 2**17
 
 
 class RabbitSender(Sender, DeadLetterWriter):
@@ -27,6 +30,8 @@ class RabbitSender(Sender, DeadLetterWriter):
         self.names = wire.Names(settings)
         self.destination = settings.sources[0] if settings.sources else self.names.exchange
         self.link = Link(settings.address)
+        self.dlq = self.names.dlq
+        self.queues = Queues(self.link, settings.address)
         self._has_dlq = False
         self._in_flight: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -57,7 +62,10 @@ class RabbitSender(Sender, DeadLetterWriter):
 
     async def publish(self, parcels: Sequence[wire.Parcel], queue: str | None = None) -> None:
         """To one queue, or else to the exchange."""
-        async with self.link.using(f"publish to {queue or self.names.exchange} on") as channel:
+        # The broker closes the channel of a message that is too large, and fails all others on it.
+        is_large = any(len(parcel.body) > _LARGE_BYTES for parcel in parcels)
+        using = self.link.aside if is_large else self.link.using
+        async with using(f"publish to {queue or self.names.exchange} on") as channel:
             results: list[BaseException | None] = []
             for run in _runs_of_distinct_ids(parcels):
                 sends = [self._publish(channel, parcel, queue) for parcel in run]
@@ -74,42 +82,14 @@ class RabbitSender(Sender, DeadLetterWriter):
                     raise result
 
     async def declare_dlq(self) -> None:
+        names = self.names
         if self.settings.dlq:
-            await self.count(self.names.dlq)
+            await self.queues.count(names.dlq)
         else:
-            async with self.link.using(f"declare {self.names.dlq} on") as channel:
-                exchange = self.names.dlq_exchange
-                await channel.exchange_declare(exchange, exchange_type="direct", durable=True)
-            await self.declare_queue(self.names.dlq, {}, (exchange, self.names.queue))
+            await self.queues.declare_bound(
+                names.dlq, CLASSIC, names.dlq_exchange, "direct", names.queue
+            )
         self._has_dlq = True
-
-    async def declare_queue(
-        self, queue: str, arguments: dict[str, Any], binding: tuple[str, str] | None = None
-    ) -> None:
-        """One that exists is taken as it is: its owner may have given it other arguments."""
-        if await self.probe(queue) is None:
-            async with self.link.using(f"declare {queue} on") as channel:
-                await channel.queue_declare(queue, durable=True, arguments=arguments)
-        if binding:
-            async with self.link.using(f"bind {queue} on") as channel:
-                await channel.queue_bind(queue, *binding)
-
-    async def count(self, queue: str) -> int:
-        if (ready := await self.probe(queue)) is None:
-            raise BrokerError(f"the queue {queue} does not exist on {self.address}")
-        return ready
-
-    async def probe(self, queue: str) -> int | None:
-        """How many messages are ready in the queue; None if it does not exist."""
-        async with self.link.using(f"look up {queue} on") as shared:
-            # On a channel of its own, since a refusal closes the channel.
-            channel = await shared.connection.channel()
-            try:
-                found = await channel.queue_declare(queue, passive=True)
-            except ChannelNotFoundEntity:
-                return None
-            await channel.close()
-            return int(found.message_count)
 
     async def _publish(self, channel: Any, parcel: wire.Parcel, queue: str | None) -> None:
         properties = properties_for(parcel)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -13,13 +14,25 @@ import msgspec
 from ...app.ids import derived_id
 from ...app.text import clip
 from ...codec.encoding import Message
-from ...engine.values import Cause, Delivery, Source
-from ..letters import DeadLetter, as_text, cause_fields, read_letter, whole_number
+from ...engine.values import Cause, Delivery, Progress, Source
+from ..letters import (
+    DeadLetter,
+    as_text,
+    cause_fields,
+    progress_in,
+    progress_text,
+    read_letter,
+    whole_number,
+)
 from ..port import Settings
 
 RETRY_COUNT = "x-retry-count"
 ORIGINAL_KEY = "x-original-routing-key"
 ORIGINAL_QUEUE = "x-dlq-original-queue"
+RETURNS = "x-delivery-count"  # a quorum queue's own
+WAIT_LEFT = "x-wait-left-ms"
+_PROGRESS = "x-progress"  # `<queue> <JSON>`: it means nothing if the message is moved to another
+_CRASHES = "x-crashes"
 
 _CAUSE_HEADERS = {
     "dlq_error_type": "x-dlq-error-type",
@@ -33,7 +46,15 @@ _CAUSE_HEADERS = {
 }
 
 # On a copy, `x-death` would trip cycle detection, and CC or BCC would reach another group.
-_DROPPED_HEADERS = ("x-death", "x-first-death-", "x-last-death-", "x-delivery-count")
+_DROPPED_HEADERS = (
+    "x-death",
+    "x-first-death-",
+    "x-last-death-",
+    RETURNS,
+    WAIT_LEFT,
+    _PROGRESS,
+    _CRASHES,
+)
 # Not `expiration`, which would delete the copy, nor `user_id`, which must be the sender's own.
 _COPIED_PROPERTIES = (
     "content_type",
@@ -57,6 +78,7 @@ class Parcel(msgspec.Struct):
     properties: Any  # anything with the attributes of _COPIED_PROPERTIES that are set
     channel: Any = None  # the channel and tag by which a received one is acknowledged
     tag: int = 0
+    is_redelivered: bool = False
 
 
 class Properties(msgspec.Struct):
@@ -75,13 +97,19 @@ class Names:
         self.dlq = settings.dlq or f"{self.queue}.dlq"
         self.group = settings.group
         self.source = Source(
-            system="rabbitmq", name=",".join(self.sources), group=self.group, shared=True
+            system="rabbitmq",
+            name=",".join(self.sources),
+            group=self.group,
+            shared=True,
+            ordered=settings.ordered,
+            retry_in_place=settings.ordered,
+            remembers=True,
         )
 
 
-def delay_queue(queue: str, delay: float) -> str:
+def delay_queue(queue: str, milliseconds: int) -> str:
     """One per delay: a queue expires only its head, so a long wait would hold up a short one."""
-    return f"{queue}.retry.{round(delay * 1000)}ms"
+    return f"{queue}.retry.{milliseconds}ms"
 
 
 def parcel_of(message: Message) -> Parcel:
@@ -101,18 +129,42 @@ def parcel_of(message: Message) -> Parcel:
 def delivery_of(queue: str, parcel: Parcel) -> Delivery:
     headers = {k: v if type(v) is str else as_text(v) for k, v in parcel.headers.items()}
     attempt = whole_number(headers.get(RETRY_COUNT)) + 1
-    # AMQP has no position, so a message with no id is known only by what it holds.
-    message_id = parcel.properties.message_id or derived_id(
-        parcel.body, parcel.routing_key, str(parcel.properties.timestamp)
-    )
-    return Delivery(parcel.body, message_id, headers, attempt, receipt=(queue, parcel))
+    # AMQP has no position, and an id from the content would make two equal messages look like one.
+    message_id = parcel.properties.message_id or str(uuid.uuid4())
+    delivery = Delivery(parcel.body, message_id, headers, attempt, receipt=(queue, parcel))
+    if _CRASHES in headers:
+        delivery.crashes = whole_number(headers[_CRASHES])
+    if _PROGRESS in headers:
+        delivery.progress = progress_in(headers[_PROGRESS].removeprefix(f"{queue} "))
+    return delivery
 
 
-def retry_copy(delivery: Delivery) -> Parcel:
-    now = datetime.now(UTC).isoformat()
+def retry_copy(delivery: Delivery, progress: Progress, wait_left: int = 0) -> Parcel:
+    queue, parcel = delivery.receipt
+    text = progress_text(progress)
+    added = {RETRY_COUNT: progress.attempt - 1, "x-last-retry-at": datetime.now(UTC).isoformat()}
     return _copy(
-        delivery.receipt[1], delivery.id, {RETRY_COUNT: delivery.attempt, "x-last-retry-at": now}
+        parcel, delivery.id, added | _notes(delivery, text and f"{queue} {text}", wait_left)
     )
+
+
+def fresh_copy(delivery: Delivery, wait_left: int) -> Parcel:
+    notes = _notes(delivery, delivery.headers.get(_PROGRESS, ""), wait_left)
+    return _copy(delivery.receipt[1], delivery.id, notes)
+
+
+def exact_copy(parcel: Parcel) -> Parcel:
+    """Of a dead letter, for its own queue."""
+    headers = {k: v for k, v in parcel.headers.items() if k not in ("CC", "BCC", RETURNS)}
+    return Parcel(parcel.body, "", headers, SimpleNamespace(**properties_of(parcel)))
+
+
+def queue_of_death(parcel: Parcel) -> str:
+    """The queue from which the broker itself dead-lettered it, if it did."""
+    match parcel.headers.get("x-death"):
+        case [{"queue": queue}, *_]:
+            return as_text(queue)
+    return as_text(parcel.headers.get("x-first-death-queue"))
 
 
 def dead_letter_copies(delivery: Delivery, cause: Cause, group: str) -> Iterator[Parcel]:
@@ -131,7 +183,8 @@ def dead_letter_copies(delivery: Delivery, cause: Cause, group: str) -> Iterator
 
 def replay_copy(letter: DeadLetter) -> Parcel:
     now = datetime.now(UTC).isoformat()
-    copy = _copy(letter.receipt, letter.position, {RETRY_COUNT: 0, "x-replayed-from-dlq": now})
+    message_id = letter.receipt.properties.message_id or str(uuid.uuid4())
+    copy = _copy(letter.receipt, message_id, {RETRY_COUNT: 0, "x-replayed-from-dlq": now})
     copy.headers = {k: v for k, v in copy.headers.items() if not k.startswith("x-dlq-")}
     return copy
 
@@ -145,11 +198,20 @@ def letter_of(parcel: Parcel) -> DeadLetter:
         case [{"reason": why, "time": datetime() as time}, *_] if not cause:
             written_at = time
             cause = {"dlq_error_message": f"dead-lettered by RabbitMQ: {as_text(why)}"}
-    return read_letter(parcel.body, headers, delivery.id, parcel, cause, written_at)
+    # The same at every reading, so that it can be given to `show` or `purge`.
+    position = parcel.properties.message_id or derived_id(
+        parcel.body, str(parcel.properties.timestamp)
+    )
+    return read_letter(parcel.body, headers, position, parcel, cause, written_at)
 
 
 def properties_of(parcel: Parcel) -> dict[str, Any]:
     return {name: getattr(parcel.properties, name, None) for name in _COPIED_PROPERTIES}
+
+
+def _notes(delivery: Delivery, progress: str, wait_left: int) -> dict[str, Any]:
+    notes = {_PROGRESS: progress, WAIT_LEFT: wait_left, _CRASHES: delivery.crashes}
+    return {name: value for name, value in notes.items() if value}
 
 
 def _copy(parcel: Parcel, message_id: str, added: dict[str, Any]) -> Parcel:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import math
+import random
 import socket
 import time
 import uuid
@@ -12,180 +14,295 @@ from typing import Any
 
 from redis.exceptions import ResponseError
 
-from ...engine.values import Delivery
-from ..port import Consumer, CountsCrashes, Leases, Redelivers, Settings
+from ...app.routes import ANY_TYPE
+from ...engine.values import Cause, Delivery, Progress
+from ..letters import progress_in, progress_text
+from ..port import (
+    MOST_BYTES_IN_HAND,
+    Consumer,
+    CountsCrashes,
+    Leases,
+    Redelivers,
+    Settings,
+    TellsTypes,
+)
 from . import scripts, wire
-from .client import pairs
+from .client import Script, pairs
+from .group import Membership
 from .sender import RedisSender
 
 log = logging.getLogger("eventsource_fn")
 
 # Reads block no longer than this, so that a due retry is never much later.
 _SWEEP_SECONDS = 0.1
+_STANDBY_SECONDS = 0.25
+_FETCH_BYTES = MOST_BYTES_IN_HAND // 8
+_RENEWED_AT_ONCE = 1_000
 
 
-class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes):
+class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, TellsTypes):
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self.source, self.dlq = self.names.source, self.names.dlq
+        # In order, a read whose reply was lost must be noticed, so the client may not repeat it.
+        super().__init__(settings, retries=0 if settings.ordered else 1)
+        self.source = self.names.source
         self.capacity = settings.prefetch
         self.renew_every = settings.pending_idle_ms / 3000
         self._idle_ms = settings.pending_idle_ms
         self._name = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}"
+        self._membership = Membership(settings, self._name)
         self._held: dict[str, dict[str, Delivery]] = {each: {} for each in self.names.sources}
+        self._reclaimed: set[Delivery] = set()  # these may have fields in the attempts hash
+        self._dead_lettered: set[Delivery] = set()
         self._named_sources = settings.sources
+        self._unread = dict.fromkeys(self.names.sources, 0)  # as of the last read
+        # In order, all that is pending comes before anything new: where that search stands.
+        self._taking_over: dict[str, str] = {}
         self._next_sweep = 0.0
+        self._known_from = 0.0  # when every other worker will have seen this one's types
         self._is_subscribed = False
-        self._scripts = {
-            text: self.redis.register_script(text)
-            for text in (scripts.RECLAIM, scripts.RETRY, scripts.RENEW, scripts.LEAVE)
-        }
 
     async def subscribe(self) -> None:
         await self.connect()
-        with self.address.failing_to(f"consume {self.source.name} on"):
+        async with self.server.using(f"consume {self.source.name} on") as redis:
             for stream in self._named_sources:
-                if not await self.redis.exists(stream):
+                if not await redis.exists(stream):
                     log.warning("the stream %s does not exist yet; is that its name?", stream)
-            await self._create_groups()
+            await self._create_groups(redis)
             for stream in self.names.sources:
-                await self._reclaim(stream, 0)  # Fails now if scripts or XPENDING IDLE are barred.
+                # Fails now if scripts or XPENDING IDLE are barred.
+                await self._run(redis, scripts.RECLAIM, stream, self._idle_ms, 0, 0, "-")
+            if await self._membership.announce(redis):
+                self._known_from = time.monotonic() + self.answers_last
         self._is_subscribed = True
+
+    async def join(self) -> None:
+        await asyncio.sleep(self._known_from - time.monotonic())
+
+    async def is_handled(self, event_type: str) -> bool:
+        async with self.server.using("ask the group's workers on") as redis:
+            others = await self._membership.announce(redis)
+        return any(event_type in types or ANY_TYPE in types for types in others)
 
     async def fetch(self, limit: int) -> list[Delivery]:
         if not limit:
             return []
-        with self.address.failing_to("read from"):
+        async with self.server.using("read from") as redis:
+            if self.source.ordered and not self._membership.is_active:
+                await self._activate(redis)
+                if not self._membership.is_active:
+                    await asyncio.sleep(_STANDBY_SECONDS)
+                    return []
             try:
-                return await self._sweep(limit) or await self._read(limit)
-            except ResponseError as error:
-                if "NOGROUP" not in str(error) and "UNBLOCKED" not in str(error):
+                if self._taking_over:
+                    return await self._take_over(redis, limit)
+                return await self._sweep(redis, limit) or await self._read(redis, limit)
+            except Exception as error:
+                self._start_taking_over()
+                if "NOGROUP" not in str(error) and "no longer exists" not in str(error):
                     raise
-                log.warning(
-                    "the stream or the group %s was deleted; making it again", self.names.group
-                )
-                await self._create_groups()
-                return await self._read(limit)
+            log.error(
+                "the stream or the group %s was deleted or evicted, with at least %d unread "
+                "entries; making it again",
+                *(self.names.group, sum(self._unread.values())),
+            )
+            await self._create_groups(redis)
+            return await self._read(redis, limit)
+
+    async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
+        await super().dead_letter(delivery, cause)
+        async with self.server.using("write to") as redis:
+            await self._run(redis, scripts.MARK, delivery.origin, f"{delivery.id}:dead")
+        self._dead_lettered.add(delivery)
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
-        with self.address.failing_to("acknowledge on"):
-            for stream, held in self._held.items():
+        dead, reclaimed = self._dead_lettered, self._reclaimed
+        async with self.server.using("acknowledge on") as redis:
+            for stream in self.names.sources:
                 mine = [each for each in deliveries if each.origin == stream]
-                if not mine:
-                    continue
-                await self.redis.execute_command(
-                    "XACK", stream, self.names.group, *[each.id for each in mine]
-                )
-                if counted := [each.id for each in mine if each.attempt > 1 or each.crashes]:
-                    marks = [f"{entry_id}:alone" for entry_id in counted]
-                    await self.redis.hdel(self._attempts(stream), *counted, *marks)
-                for each in mine:
-                    held.pop(each.id, None)
+                if dead.isdisjoint(mine) and reclaimed.isdisjoint(mine):
+                    if mine:
+                        await redis.xack(stream, self.names.group, *[each.id for each in mine])
+                else:
+                    arguments = [it for each in mine for it in (each.id, int(each in dead))]
+                    await self._run(redis, scripts.ACK, stream, *arguments)
+        for each in deliveries:
+            self._let_go(each)
+        dead.difference_update(deliveries)
 
-    async def retry(self, delivery: Delivery, delay: float) -> None:
-        stream, delay_ms = delivery.origin, math.ceil(delay * 1000)
+    async def redeliver(self, delivery: Delivery, delay: float, progress: Progress) -> None:
         # First, because a sweep may bring the entry back before this reply is read.
-        self._held[stream].pop(delivery.id, None)
-        with self.address.failing_to("schedule a retry on"):
-            arguments = (delivery.id, delivery.attempt, delay_ms, self._idle_ms)
-            if not await self._run(scripts.RETRY, stream, *arguments):
+        self._let_go(delivery)
+        stream, text = delivery.origin, progress_text(progress)
+        counts = progress.attempt - 1, delivery.crashes, text and f" {text}"
+        async with self.server.using("schedule a retry on") as redis:
+            times = math.ceil(delay * 1000), self._idle_ms
+            if not await self._run(redis, scripts.REDELIVER, stream, delivery.id, *counts, *times):
                 # Its producer has trimmed the stream, and this is the only copy left.
                 copy = wire.copy_for(self.names.group, delivery.receipt, delivery.fallback_id)
-                await self.redis.xadd(stream, copy)
-                await self.ack([delivery])
+                await redis.xadd(stream, copy)
+                await self._run(redis, scripts.ACK, stream, delivery.id, 0)
 
     async def renew(self) -> None:
-        with self.address.failing_to("renew entries on"):
+        async with self.server.using("renew entries on") as redis:
+            await self._membership.announce(redis)
+            if self._membership.is_active:
+                await self._activate(redis)
             for stream, held in self._held.items():
-                if renewing := dict(held):
-                    for lost in await self._run(scripts.RENEW, stream, *renewing):
-                        delivery = renewing[lost.decode()]
-                        if held.get(delivery.id) is delivery:
-                            held.pop(delivery.id).revoked = True
+                renewing, ids = dict(held), list(held)
+                for at in range(0, len(ids) or 1, _RENEWED_AT_ONCE):
+                    some = ids[at : at + _RENEWED_AT_ONCE]
+                    for lost in await self._run(redis, scripts.RENEW, stream, self._idle_ms, *some):
+                        renewing[lost.decode()].revoked = True
+                        self._let_go(renewing[lost.decode()])
 
     async def mark_alone(self, delivery: Delivery, is_alone: bool) -> None:
-        key, field = self._attempts(delivery.origin), f"{delivery.id}:alone"
-        with self.address.failing_to("write to"):
-            await (self.redis.hset(key, field, 1) if is_alone else self.redis.hdel(key, field))
+        stream, field = delivery.origin, f"{delivery.id}:alone"
+        async with self.server.using("write to") as redis:
+            if is_alone:
+                await self._run(redis, scripts.MARK, stream, field)
+            else:
+                await redis.hdel((await self.keys_of(redis, stream))[1], field)
 
     async def is_drained(self) -> bool:
-        with self.address.failing_to("read from"):
+        if self.source.ordered and not self._membership.is_active:
+            return False
+        async with self.server.using("read from") as redis:
             for stream in self.names.sources:
                 try:
-                    if (await self.redis.execute_command("XPENDING", stream, self.names.group))[0]:
+                    if (await redis.execute_command("XPENDING", stream, self.names.group))[0]:
                         return False
                 except ResponseError:
                     return False  # The next fetch makes the group again, or reports the error.
-        return True
+        return not self._taking_over
 
     async def close(self) -> None:
         try:
-            with self.address.failing_to("hand entries back to"):
-                for stream in self.names.sources if self._is_subscribed else ():
-                    await self._run(scripts.LEAVE, stream)
+            if self._is_subscribed:
+                async with self.server.using("hand entries back to") as redis:
+                    for stream in self.names.sources:
+                        await self._run(redis, scripts.LEAVE, stream)
+                    await self._membership.leave(redis)
         finally:
             await super().close()
 
-    async def _create_groups(self) -> None:
+    def _let_go(self, delivery: Delivery) -> None:
+        held = self._held[delivery.origin]
+        if held.get(delivery.id) is delivery:
+            del held[delivery.id]
+        self._reclaimed.discard(delivery)
+
+    async def _activate(self, redis: Any) -> None:
+        if not await self._membership.activate(redis):
+            for delivery in [each for held in self._held.values() for each in held.values()]:
+                delivery.revoked = True
+                self._let_go(delivery)
+            self._start_taking_over()
+
+    def _start_taking_over(self) -> None:
+        if self.source.ordered:
+            self._taking_over = dict.fromkeys(self.names.sources, "-")
+
+    async def _create_groups(self, redis: Any) -> None:
         for stream in self.names.sources:
             try:
-                await self.redis.xgroup_create(stream, self.names.group, id="0", mkstream=True)
+                # Asked first, since a server at maxmemory refuses even to try to create one.
+                await redis.execute_command("XPENDING", stream, self.names.group, "-", "+", 1)
+                continue
+            except ResponseError as error:
+                if "NOGROUP" not in str(error):
+                    raise
+            try:
+                await redis.xgroup_create(stream, self.names.group, id="0", mkstream=True)
             except ResponseError as error:
                 if "BUSYGROUP" not in str(error):
                     raise
-            else:
-                await self.redis.delete(self._attempts(stream))  # A deleted group's leftovers.
+            else:  # A deleted group may have left its counts behind.
+                await redis.delete((await self.keys_of(redis, stream))[1])
 
-    async def _sweep(self, limit: int) -> list[Delivery]:
-        if time.monotonic() < self._next_sweep:
+    async def _take_over(self, redis: Any, limit: int) -> list[Delivery]:
+        while self._taking_over:
+            stream, start = next(iter(self._taking_over.items()))
+            found, last = await self._reclaim(redis, stream, limit, 0, start)
+            if last is None:
+                del self._taking_over[stream]
+            elif stream in self._taking_over:
+                self._taking_over[stream] = f"({last}"
+            if found:
+                return found
+        return await self._read(redis, limit)
+
+    async def _sweep(self, redis: Any, limit: int) -> list[Delivery]:
+        if (began := time.monotonic()) < self._next_sweep:
             return []
-        self._next_sweep = time.monotonic() + _SWEEP_SECONDS
-        found: list[Delivery] = []
-        for stream in self.names.sources:
-            found += await self._reclaim(stream, limit - len(found))
-        # Held only once every stream has answered, or an error would leave them held but not run.
-        for delivery in found:
-            self._held[delivery.origin][delivery.id] = delivery
-        if len(found) == limit:
-            self._next_sweep = 0
-        return found
+        # One stream's at a time: if the next one failed, these would be held but never run.
+        for stream in self._in_turn():
+            found, _ = await self._reclaim(redis, stream, limit, self._idle_ms, "-")
+            if found:
+                return found
+        # At random, or one worker could always be first, even for types that it cannot handle.
+        pause = _SWEEP_SECONDS * random.uniform(0.5, 1.5)  # noqa: S311
+        # Redis looks through all that is pending, which in a long outage may be millions.
+        self._next_sweep = began + min(max(10 * (time.monotonic() - began), pause), 2)
+        return []
 
-    async def _reclaim(self, stream: str, limit: int) -> list[Delivery]:
-        held, found = self._held[stream], []
-        entries = await self._run(scripts.RECLAIM, stream, self._idle_ms, limit)
-        for raw_id, fields, crashes, failed, alone in entries:
+    async def _reclaim(
+        self, redis: Any, stream: str, limit: int, idle_ms: int, start: str
+    ) -> tuple[list[Delivery], str | None]:
+        """Also the id of the last entry that it met."""
+        held, found, entry_id = self._held[stream], [], None
+        # An entry that was dead-lettered comes back only if it has been replayed since.
+        known = {it.id for it in held.values() if it not in self._dead_lettered}
+        entries = await self._run(
+            redis, scripts.RECLAIM, stream, idle_ms, limit, _FETCH_BYTES, start
+        )
+        for raw_id, fields, crashes, failed, alone, progress in entries:
             entry_id = raw_id.decode()
             if not fields:
                 log.error("%s was trimmed from %s before it was handled", entry_id, stream)
-            elif entry_id not in held:
-                delivery = wire.delivery_of(stream, entry_id, pairs(fields))
+            elif entry_id not in known:
+                held[entry_id] = delivery = wire.delivery_of(stream, entry_id, pairs(fields))
                 delivery.attempt, delivery.crashes = failed + 1, crashes
                 delivery.crashed_alone = bool(alone and crashes)
+                delivery.progress = progress_in(progress)
+                self._reclaimed.add(delivery)
                 found.append(delivery)
-        return found
+        return found, entry_id
 
-    async def _read(self, limit: int) -> list[Delivery]:
+    async def _read(self, redis: Any, limit: int) -> list[Delivery]:
+        for stream in self._in_turn():
+            entries, missed, unread = await self._run(
+                redis, scripts.READ, stream, limit, _FETCH_BYTES
+            )
+            self._unread[stream] = unread
+            if missed:
+                log.error(
+                    "%d entries were trimmed from %s before the group %s had read them",
+                    *(missed, stream, self.names.group),
+                )
+            if entries:
+                return self._hold(stream, entries)
         streams = self.names.sources
-        reply = await self.redis.execute_command(
+        if len(streams) > 1 and self.has_slots:  # One command cannot wait for several slots.
+            await asyncio.sleep(_SWEEP_SECONDS / 5)
+            return []
+        reply = await redis.execute_command(
             *("XREADGROUP", "GROUP", self.names.group, self._name),
-            *("COUNT", max(limit // len(streams), 1), "BLOCK", int(_SWEEP_SECONDS * 1000)),
+            *("COUNT", 1, "BLOCK", int(_SWEEP_SECONDS * 1000)),
             *("STREAMS", *streams, *(">" for _ in streams)),
         )
-        deliveries = []
-        for raw_stream, entries in reply or ():
-            stream = raw_stream.decode()
-            held = self._held[stream]
-            for raw_id, fields in entries:
-                entry_id = raw_id.decode()
-                held[entry_id] = delivery = wire.delivery_of(stream, entry_id, pairs(fields))
-                deliveries.append(delivery)
-        return deliveries
+        return [it for name, entries in reply or () for it in self._hold(name.decode(), entries)]
 
-    def _attempts(self, stream: str) -> str:
-        return scripts.keys(stream, self.names.group)[1]
+    def _hold(self, stream: str, entries: list[Any]) -> list[Delivery]:
+        found = [wire.delivery_of(stream, raw.decode(), pairs(fields)) for raw, fields in entries]
+        self._held[stream].update((each.id, each) for each in found)
+        return found
 
-    async def _run(self, script: str, stream: str, *arguments: object) -> Any:
-        group = self.names.group
-        return await self._scripts[script](
-            scripts.keys(stream, group), (group, self._name, *arguments)
-        )
+    def _in_turn(self) -> list[str]:
+        """The streams, starting with another one each time, so that none is starved."""
+        first = next(iter(self._unread))
+        self._unread[first] = self._unread.pop(first)
+        return list(self._unread)
+
+    async def _run(self, redis: Any, script: Script, stream: str, *arguments: object) -> Any:
+        keys = await self.keys_of(redis, stream)
+        return await script.run(redis, keys, self.names.group, self._name, *arguments)

@@ -15,8 +15,9 @@ _PAGE = 200
 
 class RedisDeadLetters(RedisSender, DeadLetterBrowser):
     async def scan(self) -> AsyncGenerator[list[DeadLetter]]:
-        dlq, call = self.names.dlq, self.redis.execute_command
-        with self.address.failing_to(f"read {dlq} on"):
+        dlq = self.names.dlq
+        async with self.server.using(f"read {dlq} on") as redis:
+            call = redis.execute_command
             # The scan ends here, or it would meet the replayed events that fail again.
             last = await call("XREVRANGE", dlq, "+", "-", "COUNT", 1)
             start = b"-"
@@ -28,20 +29,18 @@ class RedisDeadLetters(RedisSender, DeadLetterBrowser):
 
     async def resend(self, letters: Sequence[DeadLetter]) -> None:
         group = self.names.group
-        revive = self.redis.register_script(scripts.REVIVE)
-        with self.address.failing_to("replay to"):
+        async with self.server.using("replay to") as redis:
             for letter in letters:
                 stream = letter.headers.get("dlq_original_stream", self.destination)
                 if not letter.group:
                     # Fails if there is no such group: a typo would replay the letter to nobody.
-                    await self.redis.execute_command("XPENDING", stream, group)
+                    await redis.execute_command("XPENDING", stream, group)
                 entry_id = letter.headers.get("original_message_id")
-                if not (
-                    entry_id and await revive(scripts.keys(stream, group), (group, "", entry_id))
-                ):
+                keys = await self.keys_of(redis, stream)
+                if not (entry_id and await scripts.REVIVE.run(redis, keys, group, "", entry_id)):
                     copy = wire.copy_for(group, wire.original_of(letter.receipt), letter.event_id)
-                    await self.redis.xadd(stream, copy)
+                    await redis.xadd(stream, copy)
 
     async def remove(self, letters: Sequence[DeadLetter]) -> None:
-        with self.address.failing_to(f"remove from {self.names.dlq} on"):
-            await self.redis.xdel(self.names.dlq, *(letter.position for letter in letters))
+        async with self.server.using(f"remove from {self.names.dlq} on") as redis:
+            await redis.xdel(self.names.dlq, *(letter.position for letter in letters))

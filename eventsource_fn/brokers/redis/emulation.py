@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ...codec.encoding import Message
 from ...engine.clock import FastForward
-from ...engine.values import Cause, Delivery
+from ...engine.values import Cause, Delivery, Progress
 from ..emulation import Emulation
 from ..port import DeadLetterWriter, Redelivers, Settings
 from . import wire
@@ -26,10 +26,10 @@ class RedisEmulation(Emulation, DeadLetterWriter, Redelivers):
             entry_id = f"{self.next_number()}-0"
             self.ready.append(wire.delivery_of(self.destination, entry_id, wire.fields_of(message)))
 
-    async def retry(self, delivery: Delivery, delay: float) -> None:
+    async def redeliver(self, delivery: Delivery, delay: float, progress: Progress) -> None:
         reclaimed = wire.delivery_of(delivery.origin, delivery.id, delivery.receipt)
-        reclaimed.attempt = delivery.attempt + 1
-        self.redeliver(delivery, reclaimed, delay)
+        reclaimed.attempt, reclaimed.progress = progress.attempt, progress
+        self.return_later(delivery, reclaimed, delay)
 
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
         fields = wire.dead_letter_fields(delivery, cause, self._names.group)

@@ -1,20 +1,31 @@
 """The steps that must be atomic, in Lua.
 
-Each takes the stream and its group's attempts hash as keys, then the group and the consumer.
-The hash maps an entry's id to `<failed attempts> <due, in epoch ms>`, and has the field
-`<id>:alone` while that entry runs alone. Redis's own delivery count also rises when a worker
-dies; the difference between the two is the number of crashes.
+Most take the stream and its group's attempts hash as keys, then the group and the consumer.
+The hash maps an entry's id to `<failed attempts> <due, in epoch ms>`, and then its progress if it
+has any. It has the field `<id>:alone` while that entry runs alone, and `<id>:dead` between its
+dead letter and its ack. Redis's own delivery count also rises when a worker dies; the difference
+between that and the failed attempts is the number of crashes.
 """
+
+from .client import Script
 
 # Owns the entries that no worker holds, so that renewing or leaving cannot touch them.
 WAITING = "waiting-retries"
 
-_PRELUDE = f"""
-local stream, attempts, group, consumer = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
+_HELPERS = """
 local function now()
   local time = redis.call('TIME')
   return time[1] * 1000 + math.floor(time[2] / 1000)
 end
+-- At maxmemory, Redis refuses a script's writes only until it has made one that needs no memory.
+-- Ours are a few bytes, and a worker needs them to drain the stream.
+local function write_even_when_full(hash)
+  redis.call('HDEL', hash, '')
+end
+"""
+
+_PRELUDE = f"""{_HELPERS}
+local stream, attempts, group, consumer = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
 local function is_mine(id)
   local pending = redis.pcall('XPENDING', stream, group, id, id, 1, consumer)
   return pending[1] ~= nil
@@ -22,27 +33,89 @@ end
 local function park(id, ...)
   return redis.call('XCLAIM', stream, group, '{WAITING}', 0, id, 'JUSTID', ...)
 end
+local function forget(id)
+  redis.call('HDEL', attempts, id, id .. ':alone', id .. ':dead')
+end
+local function named(flat)
+  local values = {{}}
+  for i = 1, #flat, 2 do values[flat[i]] = flat[i + 1] end
+  return values
+end
+local function size_of(fields)
+  local size = 0
+  for i = 2, #fields, 2 do size = size + #fields[i] end
+  return size
+end
 """
 
-# Returns {id, fields, crashes, failed attempts, crashed alone} per entry; no fields if trimmed.
-RECLAIM = (
+# Reads new entries, up to a count and about a size. Returns them, how many unread ones have been
+# trimmed away, and how many were unread. Redis counts those from version 7 on.
+READ = Script(
     _PRELUDE
     + """
-local idle, limit, time, found = tonumber(ARGV[3]), ARGV[4], now(), {}
-for _, pending in ipairs(redis.call('XPENDING', stream, group, 'IDLE', idle, '-', '+', limit)) do
-  local id, deliveries = pending[1], pending[4]
-  local failed, due = string.match(redis.call('HGET', attempts, id) or '0 0', '(%d+) (%d+)')
-  if tonumber(due) > time then
+local limit, bytes, found, missed, unread = tonumber(ARGV[3]), tonumber(ARGV[4]), {}, 0, 0
+for _, flat in ipairs(redis.pcall('XINFO', 'GROUPS', stream)) do
+  local info = named(flat)
+  local last, read = info['last-delivered-id'], info['entries-read']
+  if info['name'] == group and read ~= nil then
+    unread = info['lag'] or 0
+    local is_in_doubt = not info['lag'] or unread >= redis.call('XLEN', stream)
+    if is_in_doubt and (read or last == '0-0')
+        and #redis.call('XRANGE', stream, '-', last, 'COUNT', 1) == 0 then
+      local whole = named(redis.call('XINFO', 'STREAM', stream))
+      local gone = whole['entries-added'] - whole['length']
+      if not read or gone > read then
+        missed = read and gone - read or 0
+        redis.pcall('XGROUP', 'SETID', stream, group, last, 'ENTRIESREAD', gone)
+      end
+    end
+  end
+end
+local count = 1
+while #found < limit and bytes > 0 do
+  count = math.min(count, limit - #found)
+  local reply = redis.call('XREADGROUP', 'GROUP', group, consumer, 'COUNT', count,
+    'STREAMS', stream, '>')
+  if not reply then break end
+  for _, entry in ipairs(reply[1][2]) do
+    found[#found + 1] = entry
+    bytes = bytes - size_of(entry[2])
+  end
+  count = 4
+end
+return {found, missed, math.max(unread - #found, 0)}
+"""
+)
+
+# Claims entries that have been idle for so long, from an id on. With an idle time of 0 it takes
+# every pending one, due or not. Returns {id, fields, crashes, failed attempts, crashed alone,
+# progress} per entry; no fields if it has been trimmed.
+RECLAIM = Script(
+    _PRELUDE
+    + """
+local idle, limit, bytes, from = tonumber(ARGV[3]), ARGV[4], tonumber(ARGV[5]), ARGV[6]
+local time, found = now(), {}
+for _, pending in ipairs(redis.call('XPENDING', stream, group, 'IDLE', idle, from, '+', limit)) do
+  if bytes <= 0 then break end
+  local id, owner, deliveries = pending[1], pending[2], pending[4]
+  local failed, due, progress = string.match(
+    redis.call('HGET', attempts, id) or '0 0', '(%d+) (%d+) ?(.*)')
+  if idle > 0 and tonumber(due) > time then
     park(id, 'IDLE', math.max(idle - (due - time), 0))
   else
-    local entry = redis.call('XCLAIM', stream, group, consumer, 0, id)[1]
+    -- This consumer is alive, so an entry that it owns already has not been through a crash.
+    if owner == consumer then deliveries = math.max(deliveries - 1, 0) end
+    local entry = redis.call('XCLAIM', stream, group, consumer, 0, id,
+      'RETRYCOUNT', deliveries + 1)[1]
     if entry then
       local alone = redis.call('HEXISTS', attempts, id .. ':alone')
-      table.insert(found, {id, entry[2], math.max(deliveries - failed, 0), tonumber(failed), alone})
+      local crashes = math.max(deliveries - failed, 0)
+      table.insert(found, {id, entry[2], crashes, tonumber(failed), alone, progress})
+      bytes = bytes - size_of(entry[2])
     else
       redis.call('XACK', stream, group, id)
-      redis.call('HDEL', attempts, id, id .. ':alone')
-      table.insert(found, {id, {}, 0, 0, 0})
+      forget(id)
+      table.insert(found, {id, {}, 0, 0, 0, ''})
     end
   end
 end
@@ -51,24 +124,51 @@ return found
 )
 
 # Returns 0 if the entry has been trimmed from the stream.
-RETRY = (
+REDELIVER = Script(
     _PRELUDE
     + """
-local id, failed, delay, idle = ARGV[3], ARGV[4], tonumber(ARGV[5]), tonumber(ARGV[6])
+local id, failed, crashes, progress = ARGV[3], ARGV[4], ARGV[5], ARGV[6]
+local delay, idle = tonumber(ARGV[7]), tonumber(ARGV[8])
 if not is_mine(id) then return 1 end
 if #redis.call('XRANGE', stream, id, id) == 0 then return 0 end
-redis.call('HSET', attempts, id, string.format('%d %d', failed, now() + delay))
-park(id, 'IDLE', math.max(idle - delay, 0), 'RETRYCOUNT', failed)
+write_even_when_full(attempts)
+redis.call('HSET', attempts, id, string.format('%d %d', failed, now() + delay) .. progress)
+park(id, 'IDLE', math.max(idle - delay, 0), 'RETRYCOUNT', failed + crashes)
 return 1
 """
 )
 
-# Returns the ids that are no longer this consumer's.
-RENEW = (
+MARK = Script(
     _PRELUDE
     + """
-local lost = {}
-for i = 3, #ARGV do
+write_even_when_full(attempts)
+redis.call('HSET', attempts, ARGV[3], 1)
+"""
+)
+
+# For entries that have fields in the hash; each id is followed by whether it was dead-lettered.
+# The ack of such a one counts only once: if its reply is lost, a replay may have made the entry
+# pending again by the time that the ack is repeated.
+ACK = Script(
+    _PRELUDE
+    + """
+for i = 3, #ARGV, 2 do
+  local id = ARGV[i]
+  if ARGV[i + 1] == '0' or redis.call('HEXISTS', attempts, id .. ':dead') == 1 then
+    redis.call('XACK', stream, group, id)
+    forget(id)
+  end
+end
+"""
+)
+
+# Returns the ids that are no longer this consumer's. It also removes the consumers of dead workers
+# once they own nothing. That does a live one no harm: its next read adds it again.
+RENEW = Script(
+    _PRELUDE
+    + """
+local idle, lost = tonumber(ARGV[3]), {}
+for i = 4, #ARGV do
   local id = ARGV[i]
   if not is_mine(id) then
     table.insert(lost, id)
@@ -76,12 +176,18 @@ for i = 3, #ARGV do
     redis.call('XCLAIM', stream, group, consumer, 0, id, 'JUSTID')
   end
 end
+for _, flat in ipairs(redis.pcall('XINFO', 'CONSUMERS', stream, group)) do
+  local other = named(flat)
+  if other['name'] ~= consumer and other['pending'] == 0 and other['idle'] > idle then
+    redis.call('XGROUP', 'DELCONSUMER', stream, group, other['name'])
+  end
+end
 return lost
 """
 )
 
 # Makes this consumer's entries due at once, as if they had never been delivered to it.
-LEAVE = (
+LEAVE = Script(
     _PRELUDE
     + """
 local mine = redis.pcall('XPENDING', stream, group, '-', '+', 1000000000, consumer)
@@ -96,17 +202,64 @@ redis.call('XGROUP', 'DELCONSUMER', stream, group, consumer)
 
 # Makes an acknowledged entry pending again for this group alone. Returns 0 if it cannot:
 # the entry or the group is gone, or a worker has yet to acknowledge it.
-REVIVE = (
+REVIVE = Script(
     _PRELUDE
     + """
 local id = ARGV[3]
 local pending = redis.pcall('XPENDING', stream, group, id, id, 1)
 if pending.err or pending[1] or #redis.call('XRANGE', stream, id, id) == 0 then return 0 end
-redis.call('HDEL', attempts, id, id .. ':alone')
+forget(id)
 return #park(id, 'FORCE', 'TIME', 1, 'RETRYCOUNT', 0)
 """
 )
 
+# The two below take the group's workers hash as their key, then the consumer and its lease in ms.
+# The hash maps a consumer to `<end of its lease> <its types, as JSON>`, and the field `active`
+# to `<end of its lease> <consumer>`.
+_WORKERS = f"""{_HELPERS}
+local workers, consumer, lease, time = KEYS[1], ARGV[1], tonumber(ARGV[2]), now()
+local function entry_of(field)
+  local ends, rest = string.match(redis.call('HGET', workers, field) or '', '(%d+) (.*)')
+  return tonumber(ends), rest
+end
+local function set(field, ends, rest)
+  write_even_when_full(workers)
+  redis.call('HSET', workers, field, string.format('%d ', ends) .. rest)
+end
+"""
 
-def keys(stream: str, group: str) -> tuple[str, str]:
-    return stream, f"{stream}:attempts:{group}"
+# Returns the types of each other live worker.
+ANNOUNCE = Script(
+    _WORKERS
+    + """
+local mine, others = entry_of(consumer), {}
+-- If this worker's own lease has run out, the server was away, and the others could not renew.
+local reprieve = mine and mine < time and time + math.min(lease, 10000)
+for _, field in ipairs(redis.call('HKEYS', workers)) do
+  if field ~= consumer and field ~= 'active' then
+    local ends, types = entry_of(field)
+    if ends < time and reprieve then set(field, reprieve, types) end
+    if ends < time and not reprieve then
+      redis.call('HDEL', workers, field)
+    else
+      table.insert(others, types)
+    end
+  end
+end
+set(consumer, time + lease, ARGV[3])
+return others
+"""
+)
+
+# Returns 0 if another worker is active, 1 if this one has just become so, and 2 if it still is.
+# A lease of 0 gives the role up.
+ACTIVATE = Script(
+    _WORKERS
+    + """
+local ends, holder = entry_of('active')
+if holder and holder ~= consumer and ends > time then return 0 end
+set('active', time + lease, consumer)
+if lease == 0 then redis.call('HDEL', workers, 'active') end
+return holder == consumer and 2 or 1
+"""
+)

@@ -27,7 +27,13 @@ class Names:
         self.dlq = settings.dlq or f"{settings.prefix}:stream_dlq"
         self.group = settings.group
         self.source = Source(
-            system="redis", name=",".join(self.sources), group=self.group, shared=True
+            system="redis",
+            name=",".join(self.sources),
+            group=self.group,
+            shared=True,
+            ordered=settings.ordered,
+            retry_in_place=settings.ordered,
+            remembers=True,
         )
 
 

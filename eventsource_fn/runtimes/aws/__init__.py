@@ -9,9 +9,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ...app.errors import ConfigurationError, ServiceError
-from ...application import App
+from msgspec.structs import replace
+
+from ...app.errors import ConfigurationError, NoThreadsError
+from ...application import App, manifest_of
 from ...codec.aws_events import DynamoDBChange, S3Event, S3ObjectCreated, S3ObjectRemoved
+from ...engine.tasks import close_loop
 from ...engine.values import DONE, Verdict, raise_unless_done
 from ..host import Host
 from .triggers import Batch, UnknownPayloadError, names_no_type, recognise
@@ -43,12 +46,14 @@ def handler_for(host: Host) -> Callable[[Any, Any], Response]:
 
     def handler(event: Any, context: Any = None) -> Response:
         batch = recognise(event, host.app.name, getattr(context, "aws_request_id", None))
+        if batch.kind == "rabbitmq" and manifest_of(host.app).ordered:
+            batch.source = replace(batch.source, ordered=True)
         seconds_left = context.get_remaining_time_in_millis() / 1000 if context else None
         with _loop.lock:
             invocation = host.invoke(batch.source, batch.deliveries, seconds_left)
             try:
                 verdicts = _loop.get().run_until_complete(invocation)
-            except ServiceError as error:
+            except NoThreadsError as error:
                 if "AWS_LAMBDA_RUNTIME_API" in os.environ:
                     raise SystemExit(str(error)) from None  # Lambda then starts a new process.
                 raise
@@ -84,15 +89,14 @@ class _Loop:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self._runner: asyncio.Runner | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._pid = 0
 
     def get(self) -> asyncio.AbstractEventLoop:
-        if self._runner is None or self._pid != os.getpid():
-            self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-            self._pid = os.getpid()
-            atexit.register(self._runner.close)  # Which exits the lifespan.
-        return self._runner.get_loop()
+        if self._loop is None or self._pid != os.getpid():
+            self._loop, self._pid = asyncio.new_event_loop(), os.getpid()
+            atexit.register(close_loop, self._loop, 5.0)  # This exits the lifespan.
+        return self._loop
 
 
 _loop = _Loop()

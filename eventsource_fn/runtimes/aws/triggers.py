@@ -194,9 +194,8 @@ def _rabbitmq(payload: Record, group: str) -> Batch:
                 else as_text(value)
                 for name, value in (properties.get("headers") or {}).items()
             }
-            message_id = properties.get("messageId") or derived_id(
-                body, str(properties.get("timestamp"))
-            )
+            # With no id, one from the content would make two equal messages look like one.
+            message_id = properties.get("messageId") or str(uuid.uuid4())
             deliveries.append(Delivery(body, message_id, headers, error=error))
     queues = ",".join(name.partition("::")[0] for name in payload["rmqMessagesByQueue"])
     # It gives no attempt count, and sends a failed batch again for ever.

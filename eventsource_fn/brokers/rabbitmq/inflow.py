@@ -1,0 +1,169 @@
+"""Receive and acknowledge messages, with a prefetch that follows their size."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from ...app.errors import BrokerError
+from ...engine.values import Delivery
+from ..port import MOST_BYTES_IN_HAND, Settings
+from . import wire
+from .link import Link, parcel_from
+
+_POLL_SECONDS = 0.2
+_FIRST_PREFETCH = 2  # until the size of the messages is known
+_PREFETCH_BYTES = MOST_BYTES_IN_HAND * 3 // 4
+
+
+class Inflow:
+    """AMQP limits only the count, and per consumer. So a new limit takes a new consumer, and what
+    arrives beyond the bound on bytes is dropped from memory and returned to the queue.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.capacity = min(settings.prefetch, 65535)
+        # A connection of its own, since a broker that is short of memory blocks any that publishes.
+        self.link = Link(settings.address)
+        self.channel: Any = None
+        self._address = settings.address
+        self._sources = wire.Names(settings).sources
+        self._consumers: list[str] = []
+        self._prefetch = 0
+        self._first_tag = self._last_tag = 0  # of the current consumers
+        self._arrived: deque[Delivery] = deque()
+        self._has_arrivals = asyncio.Event()
+        self._unacked: dict[int, Delivery | None] = {}  # by tag, ascending; None if it is to return
+        self._to_return: list[int] = []
+        self._bytes = self._typical_size = 0
+        self._ack_lock = asyncio.Lock()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._unacked
+
+    async def open(self) -> None:
+        await self.link.close()
+        self._revoke_all()
+        async with self.link.using("connect to") as channel:
+            self.channel = channel
+
+    def check(self) -> None:
+        """After this has raised, `channel` is None until the next `open`."""
+        channel = self.channel
+        if channel.is_closed:
+            self._revoke_all()
+            raise BrokerError(f"lost the connection to {self._address}")
+        if len(channel.consumers) < len(self._consumers):
+            self.channel = None
+            raise BrokerError(f"{','.join(self._sources)} was deleted on {self._address}")
+
+    async def take(self, limit: int) -> list[Delivery]:
+        await self._steer()
+        if limit and not self._arrived:
+            self._has_arrivals.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await self._has_arrivals.wait()
+            # The worker has room although the prefetch is used up: what it holds is waiting.
+            is_starved = not self._arrived and limit >= self.capacity / 2
+            if is_starved and sum(tag > self._first_tag for tag in self._unacked) >= self._prefetch:
+                await self._cancel()
+        return [self._arrived.popleft() for _ in range(min(limit, len(self._arrived)))]
+
+    async def ack(self, deliveries: Sequence[Delivery]) -> None:
+        # One batch at a time: a tag that another's `multiple` has covered would close the channel.
+        async with self._ack_lock:
+            # A tag means nothing on a later channel, where the broker redelivers the message.
+            parcels = [each.receipt[1] for each in deliveries if not each.revoked]
+            parcels = [parcel for parcel in parcels if self._unacked.pop(parcel.tag, None)]
+            self._bytes -= sum([len(parcel.body) for parcel in parcels])
+            if not parcels or (channel := parcels[0].channel).is_closed:
+                return
+            tags = [parcel.tag for parcel in parcels]
+            oldest_open = next(iter(self._unacked), max(tags) + 1)
+            with self._address.failing_to("acknowledge on"):
+                if covered := [tag for tag in tags if tag < oldest_open]:
+                    await channel.basic_ack(max(covered), multiple=True, wait=False)
+                for tag in tags:
+                    if tag > oldest_open:
+                        await channel.basic_ack(tag, wait=False)
+
+    async def close(self) -> None:
+        if self.channel and not self.channel.is_closed:
+            # A channel saves up its acks for a busy quorum queue, and drops them when it closes.
+            # Each of these steps is answered by the queue, which gives it the time to send them.
+            with suppress(BrokerError):
+                await self._cancel()
+                async with self.link.using("leave") as channel:
+                    for queue in self._sources:
+                        await channel.queue_declare(queue, passive=True)
+        await self.link.close()
+
+    async def _steer(self) -> None:
+        room = (_PREFETCH_BYTES - self._bytes) // len(self._sources)
+        wanted = min(room // self._typical_size, self.capacity) if self._typical_size else 0
+        can_grow = wanted >= 2 * self._prefetch or wanted == self.capacity > self._prefetch
+        if self._to_return or can_grow:
+            await self._cancel()
+        if self._consumers or (self._bytes and wanted < 1):
+            return
+        self._prefetch = max(wanted, 1) if self._typical_size else _FIRST_PREFETCH
+        self._first_tag = self._last_tag
+        async with self.link.using(f"consume {','.join(self._sources)} on") as channel:
+            self._require(channel)
+            await channel.basic_qos(prefetch_count=self._prefetch)
+            for queue in self._sources:
+                answer = await channel.basic_consume(queue, functools.partial(self._receive, queue))
+                self._consumers.append(answer.consumer_tag)
+
+    async def _cancel(self) -> None:
+        """What the consumers have been sent stays ours."""
+        async with self.link.using(f"consume {','.join(self._sources)} on") as channel:
+            self._require(channel)
+            while self._consumers:
+                await channel.basic_cancel(self._consumers.pop())
+            async with self._ack_lock:
+                for tag in self._to_return:
+                    await channel.basic_nack(tag, requeue=True)
+                    del self._unacked[tag]
+                self._to_return.clear()
+
+    def _require(self, channel: Any) -> None:
+        if channel is not self.channel:  # The link has reconnected by itself.
+            raise BrokerError(f"lost the connection to {self._address}")
+
+    async def _receive(self, queue: str, message: Any) -> None:
+        parcel = parcel_from(message)
+        if parcel.channel is not self.channel:
+            return
+        size = len(parcel.body)
+        self._typical_size = max(size, self._typical_size * 9 // 10, 1)
+        # aiormq drops what arrives for a cancelled consumer, and a later ack must not cover that.
+        returning = list(range(self._last_tag + 1, parcel.tag))
+        self._last_tag = parcel.tag
+        # Once one goes back, so do all behind it, which keeps them in order.
+        if (
+            returning
+            or self._to_return
+            or (self._bytes and self._bytes + size > MOST_BYTES_IN_HAND)
+        ):
+            self._to_return += [*returning, parcel.tag]
+            self._unacked |= dict.fromkeys([*returning, parcel.tag])
+        else:
+            self._bytes += size
+            self._unacked[parcel.tag] = delivery = wire.delivery_of(queue, parcel)
+            self._arrived.append(delivery)
+        self._has_arrivals.set()
+
+    def _revoke_all(self) -> None:
+        for delivery in filter(None, self._unacked.values()):
+            delivery.revoked = True
+        self.channel = None
+        self._unacked, self._consumers, self._to_return = {}, [], []
+        self._arrived.clear()
+        self._bytes = self._last_tag = 0

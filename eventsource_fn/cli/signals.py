@@ -1,0 +1,60 @@
+"""Stop a worker on SIGTERM or Ctrl-C, even if nobody reads its output any more."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_STUCK_SECONDS = 3.0
+
+
+@contextmanager
+def stopping_on_signals(stop: Callable[[], object], outputs: Sequence[int]) -> Iterator[None]:
+    """The first signal calls `stop`, and the second ends the process."""
+    signals = 0
+
+    def on_signal(*_: object) -> None:
+        nonlocal signals
+        signals += 1
+        if signals > 1:
+            _end("what was not acknowledged will be delivered again")
+        stop()
+
+    # Python runs signal handlers on the main thread, which may be stuck in a write. The
+    # interpreter writes to this socket regardless.
+    heard, told = socket.socketpair()
+    told.setblocking(False)
+    threading.Thread(target=_watch_outputs, args=(heard, outputs), daemon=True).start()
+    previous_socket = signal.set_wakeup_fd(told.fileno(), warn_on_full_buffer=False)
+    previous = {each: signal.signal(each, on_signal) for each in _SIGNALS}
+    try:
+        yield
+    finally:
+        for each, handler in previous.items():
+            signal.signal(each, handler)
+        signal.set_wakeup_fd(previous_socket)
+        told.close()
+
+
+def _watch_outputs(heard: socket.socket, outputs: Sequence[int]) -> None:
+    with heard:
+        while (number := heard.recv(1)) and number[0] not in _SIGNALS:
+            pass
+    pause = threading.Event()
+    with suppress(OSError):  # An output has been closed, or this is Windows.
+        while number and not pause.wait(0.2):
+            if not all(select.select([], [each], [], _STUCK_SECONDS)[1] for each in outputs):
+                _end("nobody reads the output; what was not acknowledged will be delivered again")
+
+
+def _end(reason: str) -> None:
+    with suppress(OSError):
+        if os.name == "nt" or select.select([], [2], [], 0)[1]:
+            os.write(2, f"\nstopped: {reason}\n".encode())
+    os._exit(1)

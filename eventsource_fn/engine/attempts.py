@@ -1,0 +1,198 @@
+"""Call the handlers of a message, each in a task of its own, and gather their results."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine, Hashable
+from typing import Any
+
+import msgspec
+
+from ..app.errors import NO_HANDLER, NotYetError
+from ..app.text import one_line
+from ..codec.decoding import Decoded
+from .calls import Call, log_failure
+from .decide import Attempt, failures_of
+from .intake import Intake
+from .invoke import Invoker
+from .lanes import Lanes
+from .outages import Outages
+from .results import Results
+from .tasks import Task, Tasks, start_eagerly
+from .telemetry import Trace
+from .values import Delivery, HandlerResult
+from .watchdog import Watchdog
+
+log = logging.getLogger("eventsource_fn")
+
+_MOST_NOTED_TYPES = 1_000
+
+
+class Crew(msgspec.Struct):
+    """What the attempts of all messages share."""
+
+    invoker: Invoker
+    lanes: Lanes[Any]
+    watchdog: Watchdog
+    outages: Outages
+    tasks: Tasks
+    noted_types: set[tuple[str, bool]] = set()
+
+
+class Run(msgspec.Struct, eq=False):
+    """One turn of a message. It fills in `results`, and then awaits `conclude`."""
+
+    delivery: Delivery
+    key: Hashable | None
+    events: list[Decoded]
+    attempt: Attempt
+    results: Results  # A handler that has one from before a postponement is not called again.
+    intake: Intake
+    crew: Crew
+    conclude: Callable[[], Coroutine[Any, Any, None]] | None  # None once it is cut off
+    give_back: Callable[[], None]
+    is_alone: bool = False
+    trace: Trace | None = None
+    _place: int = -1  # of the event whose handlers are running
+    _calls: dict[Call, None] = {}
+    _between_calls: Task | None = None
+
+    def start(self) -> None:
+        if self.is_alone or any(map(_is_unhandled, self.events)) or not self._call_handlers():
+            self._go_on_in_a_task()
+
+    def refuse(self, name: str, error: Exception) -> None:
+        """End with this failure, and call no handler."""
+        self._fail(0, name, error)
+        self._place, self.is_alone = len(self.events), False
+        self._go_on_in_a_task()
+
+    def cut_off(self) -> None:
+        self.conclude = None
+        if self._between_calls:
+            self._between_calls.cancel()
+        for call in self._calls:
+            call.on_result = None
+            self.crew.watchdog.interrupt(call)
+            if call.task:
+                self.intake.cancelled.add(call.task)
+                call.task.add_done_callback(self.intake.cancelled.discard)
+        self._calls.clear()
+
+    def _call_handlers(self) -> bool:
+        """Those of the next event, if any. A message with several, as S3 sends, takes turns."""
+        intake, outages, attempt = self.intake, self.crew.outages, self.attempt
+        must_ask = outages.any_down and intake.rules.is_worker and not attempt.is_first
+        while not self._calls and self._place + 1 < len(self.events):
+            self._place += 1
+            decoded = self.events[self._place]
+            if decoded.error:
+                self._fail(self._place, NO_HANDLER, decoded.error)
+                continue
+            for handler in decoded.handlers:
+                if (self._place, handler.name) in self.results:
+                    continue
+                if must_ask and not outages.may_retry(handler.name, decoded.event_id):
+                    self._fail(self._place, handler.name, NotYetError("not run, since it is down"))
+                    continue
+                call = Call(
+                    *(handler, decoded, self.delivery.id, self.key, attempt.number),
+                    *(intake.deadline, intake.outlets.publish, self._give_up),
+                )
+                self._calls[call] = None
+        if not self._calls:
+            return False
+        self._between_calls = None
+        context = self.trace.dispatch(decoded) if self.trace else intake.context
+        for call in list(self._calls):
+            call.task = start_eagerly(self.crew.tasks.loop, self._call(call), context.copy())
+        return True
+
+    async def _call(self, call: Call) -> None:
+        """The body of the call's own task."""
+        crew = self.crew
+        try:
+            call.started = time.monotonic()
+            if crew.lanes.is_burst_over(call.started):
+                await crew.lanes.next_burst()
+                call.started = time.monotonic()
+            if call.started > call.deadline:
+                self.give_back()
+            if call not in self._calls:
+                return
+            invoke = crew.invoker.invoke
+            result = await (self.trace.handle(call, invoke) if self.trace else invoke(call))
+            if call in self._calls and self._collect(call, result):
+                if self.is_alone or self._place + 1 < len(self.events):
+                    self._go_on_in_a_task()
+                elif self.conclude:
+                    await self.conclude()
+        except Exception as error:
+            crew.tasks.fail(error)
+
+    def _collect(self, call: Call, result: HandlerResult) -> bool:
+        """Whether that was the last call."""
+        if result.error is not None:
+            self.intake.tracebacks.trim(result.handler, result.error)
+        if limit := self.intake.rules.outage_limit:
+            self.crew.outages.note(call, result, self.delivery.progress, limit)
+        self.results[self._place, result.handler] = result
+        call.on_result = None
+        del self._calls[call]
+        return not self._calls
+
+    def _give_up(self, call: Call, result: HandlerResult) -> None:
+        if self._collect(call, result):
+            self._go_on_in_a_task()
+
+    def _go_on_in_a_task(self) -> None:
+        self.crew.tasks.start(self._go_on(), (self.trace or self.intake).context.copy())
+
+    async def _go_on(self) -> None:
+        """Whatever has to be awaited before, between and after the calls."""
+        if self.conclude is None:
+            return
+        self._between_calls = asyncio.current_task()
+        mark_alone = self.intake.outlets.mark_alone if self.is_alone else None
+        if self._place < 0:
+            for decoded in filter(_is_unhandled, self.events):
+                await self._ask_the_group(decoded)
+            if mark_alone:
+                await mark_alone(self.delivery, True)
+        elif self._place + 1 < len(self.events):
+            await asyncio.sleep(0)  # Or eager tasks would nest, one deeper for each event.
+        if not self._call_handlers():
+            if mark_alone:
+                await mark_alone(self.delivery, False)
+            self._between_calls = None
+            await self.conclude()
+
+    async def _ask_the_group(self, decoded: Decoded) -> None:
+        """During a rolling deploy, another worker may have the handler that this one lacks."""
+        ask = self.intake.outlets.is_handled_elsewhere
+        name = one_line(decoded.event_type)
+        if is_elsewhere := bool(ask and await ask(decoded.event_type)):
+            decoded.error = NotYetError(f"another worker of the group handles {name}")
+        elif not decoded.error or failures_of(
+            [HandlerResult(NO_HANDLER, decoded.error)], self.intake.rules
+        ):
+            return
+        noted = self.crew.noted_types
+        if (name, is_elsewhere) not in noted and len(noted) < _MOST_NOTED_TYPES:
+            noted.add((name, is_elsewhere))
+            if is_elsewhere:
+                log.info("leaving %s to another worker of the group, which handles it", name)
+            else:
+                log.info("skipping %s, which has no handler; app.ignore() quiets this", name)
+
+    def _fail(self, place: int, name: str, error: Exception) -> None:
+        """Record a failure for which no handler was called."""
+        self.results[place, name] = result = HandlerResult(name, error)
+        if not isinstance(error, NotYetError) and failures_of([result], self.intake.rules):
+            log_failure(name, error, self.events[place], self.attempt.number)
+
+
+def _is_unhandled(decoded: Decoded) -> bool:
+    return decoded.is_unhandled
