@@ -1,4 +1,4 @@
-"""Version 1 of what users store, written out by hand. Add samples here; never change one."""
+"""Each version of what users store, written out in full. Add samples here; never change one."""
 
 import json
 from base64 import b64encode
@@ -7,7 +7,7 @@ import aio_pika
 import boto3
 import pytest
 import redis
-from aiokafka import AIOKafkaProducer
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 
 from eventsource_fn import App, Context
 from eventsource_fn.testing import deliver
@@ -165,3 +165,47 @@ def test_derived_ids_stay_the_same():
 
     assert deliver(app, order("e-1")).emitted[0].event_id == "912cb8d0-ff9b-55ce-975c-9ed4e088d38f"
     assert keys == [DEDUPE_KEY]
+
+
+PROGRESS = (
+    '{"attempt":2,"postponements":3,"succeeded":[[0,"audit"]],'
+    '"down_since":{"charge":1798696800.5},"written_at":1798696810.5}'
+)
+
+
+@pytest.mark.parametrize("bus", ["redis", "rabbitmq"], indirect=True)
+async def test_a_postponed_message_of_version_2_keeps_its_progress(bus):
+    if bus.kind == "rabbitmq":
+        headers = {"x-progress": f"{bus.prefix}.orders {PROGRESS}", "x-wait-left-ms": 250}
+        await store_in_rabbitmq(bus, ".retry.250ms", headers | {"x-retry-count": 1, "x-crashes": 1})
+    else:
+        stream = f"{bus.prefix}:stream"
+        with redis.Redis.from_url(bus.url) as client:
+            client.xadd(stream, {"payload": BODY}, id="1-0")
+            client.xgroup_create(stream, "orders", "$")
+            pending = {"time": 1, "retrycount": 1, "force": True, "justid": True}
+            client.xclaim(stream, "orders", "waiting-retries", 0, ["1-0"], **pending)
+            client.hset(f"{stream}:attempts:orders", "1-0", f"1 1 {PROGRESS}")
+    app = App("orders")
+    app.calls = []
+    for name in ("audit", "charge"):
+
+        @app.handler(name=name)
+        async def note(event: Order, ctx: Context, name=name):
+            app.calls.append((name, ctx.attempt))
+
+    await bus.run(app)
+    assert app.calls == [("charge", 2)]
+
+
+async def test_a_kafka_commit_of_version_2_names_its_culprit(make_bus):
+    bus = make_bus("kafka")
+    hosts, partition = bus.url[8:].partition("?")[0], TopicPartition(f"{bus.prefix}.stream", 0)
+    async with AIOKafkaProducer(bootstrap_servers=hosts) as producer:
+        await producer.send(partition.topic, BODY, partition=0)
+    async with AIOKafkaConsumer(bootstrap_servers=hosts, group_id="orders") as consumer:
+        consumer.assign([partition])
+        note = '{"owner":"0a1b2c3d4e5f","running_alone":0,"crashes":3,"died_alone":[0]}'
+        await consumer.commit({partition: (0, note)})
+    await bus.run(make_app())
+    assert [letter.error_type for letter in await bus.dead_letters()] == ["ProcessCrashError"]

@@ -11,6 +11,7 @@ import pytest
 
 from eventsource_fn import App, DomainEvent, PermanentError
 from tests.support import ROOT, missing
+from tests.support.servers import RABBITMQ_4
 
 PYTHON = ROOT / ".venv-interop/bin/python"
 
@@ -44,6 +45,13 @@ async def upstream(bus, action, group="theirs"):
     return json.loads(done.stdout)
 
 
+async def join(bus):
+    if RABBITMQ_4 and bus.kind == "rabbitmq":
+        # Its default queue type is quorum, and the library cannot declare our classic DLQ again.
+        await upstream(bus, "connect", group="orders")
+    await bus.join()
+
+
 def recording(error=None):
     app = App("orders")
     app.seen = []
@@ -58,7 +66,7 @@ def recording(error=None):
 
 
 async def test_we_consume_its_events_and_it_lists_our_dead_letters(bus):
-    await bus.join()
+    await join(bus)
     sent = await upstream(bus, "publish")
     app = recording(PermanentError("no stock"))
     await bus.run(app)
@@ -69,7 +77,7 @@ async def test_we_consume_its_events_and_it_lists_our_dead_letters(bus):
 
 
 async def test_it_consumes_our_events_and_we_replay_its_dead_letters(bus):
-    await bus.join()
+    await join(bus)
     event = OrderPlaced(aggregate_id=uuid.uuid4(), total=Decimal("5.10"), tenant_id=uuid.uuid4())
     await bus.publish(event, event)
     assert await upstream(bus, "fail", group="orders") == msgspec.to_builtins(event)

@@ -66,7 +66,7 @@ async def test_a_retry_outlives_a_work_queue_that_refuses_it(bus, trouble):
     if trouble == "full":
         await bus.channel.default_exchange.publish(aio_pika.Message(body("filler")), name)
     else:
-        await queue.delete()
+        await queue.delete(if_unused=False, if_empty=False)
     await asyncio.sleep(2)
     await bus.channel.declare_queue(name, durable=True, arguments=limit)
     async with bus.worker(app, sources=(name,)):

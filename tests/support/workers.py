@@ -20,13 +20,13 @@ class Workers:
             | env
         )
 
-    def start(self, *flags):
+    def start(self, *flags, root=ROOT):
         command = [*COMMAND, "run-local", "tests.support.crash_app", *self.bus.flags, "--quiet"]
         log = self.folder / f"worker-{len(self.processes)}.log"
         with log.open("wb") as out:
             process = subprocess.Popen(
                 [*command, *self.lease, *flags],
-                cwd=ROOT,
+                cwd=root,
                 env=self.env,
                 stdout=out,
                 stderr=out,
