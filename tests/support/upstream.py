@@ -43,6 +43,8 @@ async def main():
         event = OrderPlaced(aggregate_id=uuid.uuid4(), total="19.90", metadata={"note": "café"})
         await bus.publish([event, event])
         result = event.model_dump(mode="json")
+    elif action == "connect":
+        result = None
     elif action == "list":
         result = await list_letters(bus)
     else:
