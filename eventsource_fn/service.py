@@ -62,7 +62,7 @@ class Service:
     @property
     def is_idle(self) -> bool:
         """Nothing is running or ready to run; retries may be waiting."""
-        return self._lanes.is_idle
+        return not self._lanes.busy_count
 
     @property
     def parked_count(self) -> int:

@@ -168,8 +168,7 @@ def test_derived_ids_stay_the_same():
 
 
 PROGRESS = (
-    '{"attempt":2,"postponements":3,"succeeded":[[0,"audit"]],'
-    '"down_since":{"charge":1798696800.5},"written_at":1798696810.5}'
+    '{"attempt":2,"postponements":3,"succeeded":[[0,"audit"]],"down_since":{"charge":1798696800.5}}'
 )
 
 

@@ -16,6 +16,7 @@ from ..app.text import clip
 from .limits import check_limits
 
 NO_HEADERS: Mapping[str, str] = MappingProxyType({})
+KEY_HEADER = "ordering_key"  # on brokers whose messages have no key of their own
 TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
 
 # eventsource-py reads these from the transport, not from the body.
@@ -37,6 +38,15 @@ class Message(msgspec.Struct, frozen=True):
     body: bytes
     headers: Mapping[str, str] = NO_HEADERS
     key: str | None = None
+
+    def headers_with_key(self) -> Mapping[str, str]:
+        key = self.key
+        is_needed = key and key != self.headers.get("aggregate_id") and len(key) <= _HEADER_BYTES
+        return (
+            {**self.headers, KEY_HEADER: clip(key, 4 * _HEADER_BYTES)}
+            if key and is_needed
+            else self.headers
+        )
 
 
 def encode(event: Event) -> Message:

@@ -55,6 +55,7 @@ class Run(msgspec.Struct, eq=False):
     give_back: Callable[[], None]
     is_alone: bool = False
     trace: Trace | None = None
+    first_failures: tuple[str, ...] = ()  # handlers that had not failed this event in this process
     _place: int = -1  # of the event whose handlers are running
     _calls: dict[Call, None] = {}
     _between_calls: Task | None = None
@@ -137,6 +138,10 @@ class Run(msgspec.Struct, eq=False):
         if result.error is not None:
             self.intake.tracebacks.trim(result.handler, result.error)
         if limit := self.intake.rules.outage_limit:
+            if result.error is not None and not self.crew.outages.has_failed(
+                result.handler, call.decoded.event_id
+            ):
+                self.first_failures += (result.handler,)
             self.crew.outages.note(call, result, self.delivery.progress, limit)
         self.results[self._place, result.handler] = result
         call.on_result = None

@@ -50,8 +50,9 @@ class Lanes(Generic[T]):
         self._yielding = 0
 
     @property
-    def is_idle(self) -> bool:
-        return not (self._ready or self._suspects or self._in_slots)
+    def busy_count(self) -> int:
+        """How many messages are running, or ready to."""
+        return len(self._ready) + len(self._suspects) + len(self._in_slots)
 
     def add(self, message: T) -> bool:
         """False if it has to wait for its key."""

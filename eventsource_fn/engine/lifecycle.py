@@ -11,7 +11,7 @@ from enum import StrEnum
 
 import msgspec
 
-from ..app.errors import Failure, NotYetError
+from ..app.errors import Failure, NotYetError, is_permanent
 from ..app.policy import backoff
 from ..app.text import describe, one_line
 from ..codec.decoding import Decoder
@@ -29,6 +29,7 @@ from .values import NO_PROGRESS, Delivery, HandlerResult, Outcome, Progress, Ver
 log = logging.getLogger("eventsource_fn")
 
 _WRITE_TIMEOUT = 60.0
+_DOUBT_SECONDS = 2.0
 _REAL_CLOCK = Clock()
 
 
@@ -73,6 +74,7 @@ class Lifecycle:
         self._earlier_failures: list[Failure] = []
         self._run: Run | None = None
         self._unwritten: tuple[Verdict, Progress] | None = None
+        self._doubt: tuple[tuple[str, ...], float] | None = None  # about these handlers, until then
         self._stalls = 0  # waits for a broker or a straggler
         self._pending: Task | Timer | None = None  # the write or the wait that is under way
         intake.unsettled[delivery] = self
@@ -89,6 +91,8 @@ class Lifecycle:
             self._enter(WRITING)
             crew.tasks.start(self._write(*self._unwritten), intake.context.copy())
             return None
+        if self._doubt and self._is_in_doubt():
+            return self._stall(longest=0.1)
         straggler = crew.watchdog.straggler_ahead_of(self.key, self._events[0].event_id)
         if straggler and not any(event.handlers for event in self._events):
             straggler = None
@@ -145,23 +149,49 @@ class Lifecycle:
             timeouts = (each.timeout for event in self._events for each in event.handlers)
             attempt.longest_timeout = max(timeouts, default=math.inf)
         decision = decide(self._results.values(), attempt, self._intake.rules)
+        if decision.outcome is Outcome.DEAD_LETTERED and self._begins_to_doubt():
+            return self._stall(longest=0.1)
         if decision.outcome is Outcome.POSTPONED:
             decision = self._spread(decision)
         verdict = self._verdict(decision)
         if not verdict.failures or decision.outcome in (Outcome.LOGGED, Outcome.HELD):
             return self._settle(verdict)
-        if any(not isinstance(error, NotYetError) for _, error in verdict.failures):
-            self.runs_alone, self.delivery.crashes = False, 0  # It has run, and the process lives.
+        # It has run, and the process lives. But attempts in place start from 1 after each crash,
+        # so a message that is fatal only on a later one must stay alone through them all.
+        is_retried_here = decision.outcome is Outcome.RETRY and decision.is_in_place
+        if not is_retried_here and not all(isinstance(e, NotYetError) for _, e in verdict.failures):
+            self.runs_alone, self.delivery.crashes = False, 0
         if decision.outcome is Outcome.POSTPONED:
             attempt.postponements += 1
             self._results = successes_of(self._results)
-        elif decision.outcome is Outcome.RETRY and decision.is_in_place:
+        elif is_retried_here:
             attempt.number, attempt.postponements, attempt.in_place = attempt.number + 1, 0, True
             self._results = {}
         if not decision.is_in_place:
             self._enter(WRITING)
             return await self._write(verdict, self._progress_after(decision))
         return self._wait_in_hand(verdict)
+
+    def _begins_to_doubt(self) -> bool:
+        """A process that meets a last attempt first, as after a restart, cannot know of an outage
+        yet. So the dead letter waits a moment for what other events show, and is decided again.
+        """
+        handlers = self._run.first_failures if self._run else ()
+        errors = [it.error for it in self._results.values() if it.error is not None]
+        if not handlers or all(map(is_permanent, errors)):
+            return False
+        self._doubt = (
+            handlers,
+            time.monotonic() + min(_DOUBT_SECONDS, self._attempt.seconds_left / 4),
+        )
+        return self._is_in_doubt()
+
+    def _is_in_doubt(self) -> bool:
+        assert self._doubt
+        handlers, until = self._doubt
+        more_may_come = self._intake.rules.is_worker or self._lanes.busy_count > 1
+        is_open = any(map(self._parts.crew.outages.may_be_going_down, handlers))
+        return more_may_come and is_open and time.monotonic() < until
 
     def _down_handlers(self) -> dict[str, float]:
         down = self._parts.crew.outages.down() if self._intake.rules.outage_limit else {}
@@ -178,17 +208,15 @@ class Lifecycle:
 
     def _progress_after(self, decision: Decision) -> Progress:
         attempt = self._attempt
-        written_at = time.time() if attempt.down_since else 0.0
         if decision.outcome is not Outcome.POSTPONED:
-            return Progress(attempt.number + 1, 0, (), attempt.down_since, written_at)
-        succeeded = tuple(self._results)
+            return Progress(attempt.number + 1, 0, (), attempt.down_since)
         return Progress(
-            attempt.number, attempt.postponements, succeeded, attempt.down_since, written_at
+            attempt.number, attempt.postponements, tuple(self._results), attempt.down_since
         )
 
     def _wait_in_hand(self, verdict: Verdict) -> None:
         rules, is_retry = self._intake.rules, verdict.outcome is Outcome.RETRY
-        self._earlier_failures = verdict.failures
+        self._earlier_failures, self._doubt = verdict.failures, None
         # What has been reported with this verdict is not reported with the next one again.
         self._results = {at: HandlerResult(at[1]) for at in self._results}
         # Decoded afresh, since a handler may have changed a list or a dict of the event.

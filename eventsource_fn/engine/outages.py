@@ -72,7 +72,7 @@ class _Health:
     def __init__(self) -> None:
         self.outage: _Outage | None = None
         self.last_success = -1  # that call's serial number
-        self.success_ended = -math.inf  # on time.time()
+        self.last_success_at = -math.inf  # when it started, on time.time()
         self.streak: list[int] = []  # the serial numbers of the failures since then, one per event
         self.failed: OrderedDict[int, None] = OrderedDict()
 
@@ -83,30 +83,34 @@ class Outages:
         self._down: dict[str, _Outage] = {}
         self.waiters: dict[Callable[[], None], None] = {}  # called when any handler recovers
 
+    def has_failed(self, name: str, event_id: str) -> bool:
+        return hash(event_id) in self._health[name].failed
+
     def note(self, call: Call, result: HandlerResult, earlier: Progress, limit: float) -> None:
         """`earlier` is what the message has brought along from its last postponement or retry."""
         name, error = result.handler, result.error
         health = self._health[name]
         if error is None:
             if not result.was_deduped or (health.outage and health.outage.is_the_stores):
-                self._succeeded(name, health, call.serial)
+                self._succeeded(name, health, call)
             return
         is_the_stores = isinstance(error, StoreUnreachableError)
         if (isinstance(error, NotYetError) and not is_the_stores) or is_permanent(error):
             return
+        known_since = earlier.down_since.get(name, math.inf)
         if (event := hash(call.decoded.event_id)) not in health.failed and not is_the_stores:
             health.failed[event] = None
             if len(health.failed) > _MOST_REMEMBERED:
                 health.failed.popitem(last=False)
-            if call.serial >= health.last_success:
+            if call.serial >= health.last_success and known_since >= health.last_success_at:
                 health.streak = [*health.streak[1 - FAILURES_IN_A_ROW :], call.serial]
         if health.outage:
             return
         # Another process had found it down. Without this, each restart would cost the first
         # few waiting events an attempt.
-        is_known = name in earlier.down_since and earlier.written_at > health.success_ended
+        is_known = health.last_success_at < known_since < math.inf
         if is_known or is_the_stores or len(health.streak) == FAILURES_IN_A_ROW:
-            since = earlier.down_since[name] if is_known else time.time()
+            since = known_since if is_known else time.time()
             health.outage = self._down[name] = _Outage(since, since + limit, is_the_stores)
             log.error(
                 "%s is down, so its events wait for up to %g s, and are not dead-lettered: %s",
@@ -125,6 +129,11 @@ class Outages:
     def any_down(self) -> bool:
         return bool(self._down)
 
+    def may_be_going_down(self, name: str) -> bool:
+        """It has failed on new events since its last success, but not yet on enough of them."""
+        health = self._health[name]
+        return bool(health.streak) and not health.outage
+
     def may_retry(self, name: str, event_id: str) -> bool:
         """While the handler is down, only as the probe."""
         return name not in self.down() or self._down[name].takes_as_probe(hash(event_id))
@@ -137,15 +146,16 @@ class Outages:
         if name in self._health:
             self._health[name].failed.pop(hash(event_id), None)
 
-    def _succeeded(self, name: str, health: _Health, serial: int) -> None:
-        health.success_ended = time.time()
-        if serial > health.last_success:
+    def _succeeded(self, name: str, health: _Health, call: Call) -> None:
+        if (serial := call.serial) > health.last_success:
             health.last_success = serial
+            health.last_success_at = time.time() - (time.monotonic() - call.started)
         if health.streak:
             health.streak = [each for each in health.streak if each > serial]
         if health.outage and len(health.streak) < FAILURES_IN_A_ROW:
             since, health.outage = health.outage.since, None
-            if self._down.pop(name, None):
-                log.warning("%s is up again after %.0f s", name, time.time() - since)
-                for wake in list(self.waiters):
-                    wake()
+            is_early = self._down.pop(name, None)  # Otherwise the limit has ended the outage.
+            level = logging.WARNING if is_early else logging.INFO
+            log.log(level, "%s is up again after %.0f s", name, time.time() - since)
+            for wake in list(self.waiters):
+                wake()

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from ..app.errors import DeserializationError, ProcessCrashError
 from ..app.text import describe
 from ..codec.decoding import Decoded, Decoder
+from ..codec.encoding import KEY_HEADER
 from .decide import Rules, is_for_another_group
 from .values import Delivery
 
@@ -24,6 +25,9 @@ def read(
             key = None if (own := first.event.ordering_key) is None else str(own)
         except Exception as error:
             first.error = DeserializationError(f"ordering_key raised {describe(error)}")
+    elif key is None and rules.source.ordered and rules.source.remembers:
+        # With no class for it, as in a rolling deploy, only its producer can tell its key.
+        key = delivery.headers.get(KEY_HEADER) or delivery.headers.get("aggregate_id")
     if delivery.crashed_alone:
         first.is_unhandled = False
         first.error = ProcessCrashError(

@@ -55,8 +55,7 @@ class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
     attempt: int = 1  # the one to come
     postponements: int = 0  # within that attempt
     succeeded: tuple[tuple[int, str], ...] = ()  # the event's place in the message, and the handler
-    down_since: Mapping[str, float] = {}  # by handler; in epoch seconds, like `written_at`
-    written_at: float = 0.0
+    down_since: Mapping[str, float] = {}  # by handler; in epoch seconds
 
     @property
     def is_plain_retry(self) -> bool:

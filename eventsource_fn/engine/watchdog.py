@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import math
 import time
 from collections.abc import Hashable
@@ -10,6 +11,8 @@ from collections.abc import Hashable
 from ..app.errors import NoThreadsError
 from .calls import Call
 from .tasks import Tasks
+
+log = logging.getLogger("eventsource_fn")
 
 # How long a cancelled handler gets for its `finally` blocks, such as a rollback.
 CLEANUP_SECONDS = 3.0
@@ -54,8 +57,11 @@ class Watchdog:
             return None
         self._stragglers = {call: t for call, t in self._stragglers.items() if call.is_running}
         if len(self._stragglers) >= self._most_stragglers:
-            if self.overdue_by(newest := next(reversed(self._stragglers))):
-                names = ", ".join(sorted({call.handler.name for call in self._stragglers}))
+            newest = next(reversed(self._stragglers))
+            names = ", ".join(sorted({call.handler.name for call in self._stragglers}))
+            if not newest.awaited_since:
+                log.warning("nothing starts until one of the timed-out calls of %s returns", names)
+            if self.overdue_by(newest):
                 raise NoThreadsError(
                     f"{len(self._stragglers)} calls of {names} ran out of time and have not "
                     "returned, and only a new process can free their threads"

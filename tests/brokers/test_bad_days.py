@@ -69,9 +69,8 @@ async def test_a_postponed_message_remembers_its_attempt_and_its_successes(bus, 
     async with bus.worker(first, *(order(f"e-{n}") for n in range(12))) as log:
         await until(lambda: len(log.verdicts) >= 12)
     await bus.run(second)
-    # Nothing is known of an outage before its fifth failure.
-    assert len(await bus.dead_letters()) == 4
-    assert [attempt for _, attempt, _ in second.tries] == [1] * 8
+    assert await bus.dead_letters() == []
+    assert [attempt for _, attempt, _ in second.tries] == [1] * 12
     assert second.audited == []
 
 
@@ -161,6 +160,39 @@ async def test_ordered_holds_back_the_later_messages_of_a_key(bus):
     await bus.run(real, *events)
     await deliver_async(emulated, *events, broker=bus.kind)
     assert real.handled == emulated.handled == ["b", "a1", "a2"]
+
+
+@on("redis", "rabbitmq")
+async def test_ordered_keeps_a_key_in_order_through_a_rolling_deploy(bus):
+    class Packed(Event):
+        ordering_key = property(lambda self: "a")
+
+    old, new = make_app(ordered=True), make_app(ordered=True)
+
+    @new.handler
+    async def pack(event: Packed):
+        new.handled.append("packed")
+
+    async with AsyncExitStack() as until_the_deploy_ends:
+        await until_the_deploy_ends.enter_async_context(bus.worker(old, order("first")))
+        await until(lambda: old.handled)
+        async with bus.worker(new, Packed(), order("last", key="a"), order("other", key="b")):
+            await until(lambda: "other" in old.handled)
+            await until_the_deploy_ends.aclose()
+            await until(lambda: len(new.handled) == 2)
+    assert new.handled == ["packed", "last"]
+
+
+async def test_restarts_in_an_outage_dead_letter_nothing_although_sqs_counts_them(moto, muted):
+    bus, app = SqsBus("sqs"), shaky_app(is_down=True)
+    await bus.publish(*(order(f"e-{n}") for n in range(20)))
+    for _ in range(5):
+        del app.audited[:]
+        async with bus.worker(app):
+            await until(lambda: len(set(app.audited)) >= 16)
+    app.is_down = False
+    await bus.run(app)
+    assert len(app.stored) == 20
 
 
 @on("redis", "rabbitmq")

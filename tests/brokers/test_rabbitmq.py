@@ -368,3 +368,55 @@ async def test_a_worker_notices_a_silent_connection_within_a_minute(bus, rabbitm
             relay.silence()
             await bus.publish(order("e"))
             await until(lambda: app.handled, timeout=60)
+
+
+async def test_ordered_survives_restarts_on_a_quorum_queue(bus, muted):
+    await fill(
+        bus,
+        name := f"{bus.prefix}-own",
+        {"x-queue-type": "quorum"},
+        (body(str(n), key=str(n % 6)) for n in range(300)),
+    )
+    app, handled, is_down = App("orders", ordered=True, concurrency=2), [], True
+
+    @app.handler
+    async def store(event: Order):
+        await asyncio.sleep(0.01)
+        assert not is_down
+        handled.append(int(event.event_id))
+
+    async with bus.worker(app, sources=(name,)):
+        await until(lambda: has_taken_all(bus, name))
+    is_down = False
+    async with bus.worker(app, sources=(name,)):
+        await until(lambda: len(handled) > 20)
+    await bus.run(app, sources=(name,))
+    for key in range(6):
+        assert [n for n in dict.fromkeys(handled) if n % 6 == key] == list(range(key, 300, 6))
+
+
+async def has_taken_all(bus, queue):
+    async with bus.channel._connection.channel() as fresh:  # aio-pika keeps a channel's answer.
+        return not (await fresh.declare_queue(queue, passive=True)).declaration_result.message_count
+
+
+@pytest.mark.slow
+async def test_lost_connections_are_not_taken_for_crashes(bus, rabbitmq_server):
+    app, starts, release = App("orders"), [], asyncio.Event()
+
+    @app.handler
+    async def slow(event: Order):
+        starts.append(event.event_id)
+        await release.wait()
+
+    async with proxy(rabbitmq_server.port) as relay:
+        through = Bus("rabbitmq", bus.url.replace(str(rabbitmq_server.port), str(relay.port)))
+        through.prefix = bus.prefix
+        async with through.worker(app), through.worker(app, order("e")):
+            for _ in range(4):
+                await asyncio.sleep(2)
+                relay.cut()
+            release.set()
+            await asyncio.sleep(1)
+        await bus.run(app)
+    assert await bus.dead_letters() == []

@@ -296,3 +296,34 @@ async def test_a_suspect_that_waits_for_a_slow_handler_idles_no_other_slot(bus):
         assert app.handled == ["slow", "other"]
         release.set()
         await until(lambda: "suspect" in app.handled)
+
+
+async def test_an_active_worker_that_is_cut_off_stops_before_another_takes_over(bus, redis_server):
+    def make(name):
+        @(app := App("orders", ordered=True)).handler
+        async def store(event: Order):
+            starts.append(name)
+            await asyncio.sleep(0.15)
+
+        return app
+
+    starts = []
+    async with proxy(redis_server.port) as relay:
+        through = Bus("redis", f"redis://127.0.0.1:{relay.port}")
+        through.prefix = bus.prefix
+        events = (order(str(n), key="k") for n in range(20))
+        async with through.worker(make("cut off"), *events, pending_idle_ms=1000):
+            await until(lambda: starts)
+            relay.is_down = True
+            await bus.run(make("successor"), pending_idle_ms=1000)
+            relay.is_down = False
+            relay.cut()
+    assert "cut off" not in starts[starts.index("successor") :]
+
+
+async def test_a_message_that_is_fatal_only_when_retried_in_place_is_isolated(bus, tmp_path):
+    await bus.publish(body("killer", fails=1))
+    with Workers(bus, tmp_path, ORDERED="1") as workers:
+        while await workers.finish(workers.start("--drain", "--pending-idle-ms", "500")):
+            assert len(workers.processes) <= 3
+    assert [letter.error_type for letter in await bus.dead_letters()] == ["ProcessCrashError"]

@@ -201,6 +201,13 @@ def test_a_function_writes_no_dead_letter_for_a_handler_that_is_down():
     assert len(letters) == 6
 
 
+def test_a_new_process_writes_no_dead_letter_for_a_batch_that_shows_an_outage():
+    handler, letters = function_with_a_dlq(make_app())
+    with pytest.raises(HandlerDispatchError):
+        handler(sqs_event(*orders(10, fails=99), attempt=5), lambda_context())
+    assert letters == []
+
+
 def test_the_test_kit_waits_out_no_outage():
     assert len(deliver(make_app(), *orders(20, fails=99)).dead_letters) == 20
 

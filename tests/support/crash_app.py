@@ -19,7 +19,7 @@ handled = os.open(os.environ["HANDLED"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 @app.handler(dedupe=bool(os.environ.get("EVENTSOURCE_FN_DEDUPE_STORE")))
 async def charge(event: Order, ctx: Context):
     await asyncio.sleep(0.02)
-    if event.event_id == "killer":
+    if event.event_id == "killer" and ctx.attempt > event.fails:
         os._exit(70)
     if ctx.attempt <= event.fails:
         raise ValueError("no funds")

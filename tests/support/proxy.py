@@ -9,17 +9,20 @@ from .servers import HOST
 
 @asynccontextmanager
 async def proxy(target_port):
-    """`silence()` makes the present connections pass nothing more. `on_request(data)` may return
-    an awaitable: the request is passed on, its reply is lost, and the connection ends after that.
+    """`silence()` makes the present connections pass nothing more, and `is_down` all of them.
+
+    `on_request(data)` may return an awaitable: the request is passed on, its reply is lost, and
+    the connection ends after that.
     """
     silent, connections, tasks = set(), set(), set()
-    relay = SimpleNamespace(target_port=target_port, on_request=lambda data: None)
+    relay = SimpleNamespace(target_port=target_port, on_request=lambda data: None, is_down=False)
+    relay.cut = lambda: [each.close() for each in connections]
     relay.silence = lambda: silent.update(connections)
 
     async def copy(reader, writer, connection, is_request):
         with suppress(OSError):
             while data := await reader.read(2**16):
-                if connection in silent:
+                if relay.is_down or connection in silent:
                     continue
                 writer.write(data)
                 if is_request and (meanwhile := relay.on_request(data)):

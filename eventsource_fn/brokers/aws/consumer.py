@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import time
 from collections.abc import Iterable, Sequence
 
 from ...app.errors import ConfigurationError
@@ -31,6 +32,7 @@ class SqsConsumer(SqsSender, Consumer, Redelivers, Leases, CountsCrashes):
         self._held: dict[Delivery, None] = {}
         self._visibility_lock = asyncio.Lock()
         self._is_busy = True
+        self._lease_timer: asyncio.TimerHandle | None = None
         self._crashes = Crashes(self)
         self._set_apart: Delivery | None = None
 
@@ -94,7 +96,15 @@ class SqsConsumer(SqsSender, Consumer, Redelivers, Leases, CountsCrashes):
         await self.hide(delivery.receipt.queue, [delivery.receipt.handle], math.ceil(delay))
 
     async def renew(self) -> None:
+        asked_at = time.monotonic()
         await self._hide_held(self._lease)
+        await self._crashes.unmark(())
+        if self.source.ordered:
+            if self._lease_timer:
+                self._lease_timer.cancel()
+            # By our own clock: a worker that is cut off never hears that another has its groups.
+            left = asked_at + self._lease - time.monotonic()
+            self._lease_timer = asyncio.get_running_loop().call_later(left, self._give_way)
         if self._set_apart:
             receipt = self._set_apart.receipt
             await self.hide(receipt.queue, [receipt.handle], min(4 * self._lease, 43_000))
@@ -107,6 +117,8 @@ class SqsConsumer(SqsSender, Consumer, Redelivers, Leases, CountsCrashes):
         return True
 
     async def close(self) -> None:
+        if self._lease_timer:
+            self._lease_timer.cancel()
         try:
             await self._crashes.unmark([it for it in self._held if not it.crashed_alone])
             await self._hide_held(0)
@@ -115,6 +127,11 @@ class SqsConsumer(SqsSender, Consumer, Redelivers, Leases, CountsCrashes):
 
     def dlq_for(self, delivery: Delivery) -> str:
         return self._dlqs[delivery.receipt.queue]
+
+    def _give_way(self) -> None:
+        for delivery in self._held:
+            delivery.revoked = True
+        self._held.clear()
 
     async def _hide_held(self, seconds: int) -> None:
         async with self._visibility_lock:

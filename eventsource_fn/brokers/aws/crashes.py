@@ -24,6 +24,7 @@ class Crashes:
         self.can_mark = True
         self._sqs = sqs
         self._marked: set[Delivery] = set()
+        self._to_unmark: set[Delivery] = set()
         # The messages that this worker has sent back: their next receive, and their crashes.
         self._retried: OrderedDict[str, tuple[int, int]] = OrderedDict()
 
@@ -56,18 +57,23 @@ class Crashes:
 
     async def mark(self, delivery: Delivery) -> None:
         self._marked.add(delivery)
+        self._to_unmark.discard(delivery)
         tags = {_TAG + delivery.id: str(int(time.time()))}
-        await self._call("tag_queue", delivery.receipt.queue, Tags=tags)
+        if not await self._call("tag_queue", delivery.receipt.queue, Tags=tags):
+            self._marked.discard(delivery)
 
     async def unmark(self, deliveries: Sequence[Delivery]) -> None:
-        for delivery in self._marked.intersection(deliveries):
-            await self._call("untag_queue", delivery.receipt.queue, TagKeys=[_TAG + delivery.id])
-            self._marked.discard(delivery)
+        """Also those for which this has failed before, since a tag that is left would convict."""
+        self._to_unmark |= self._marked.intersection(deliveries)
+        self._marked -= self._to_unmark
+        for each in list(self._to_unmark):
+            if await self._call("untag_queue", each.receipt.queue, TagKeys=[_TAG + each.id]):
+                self._to_unmark.discard(each)
 
     async def _call(
         self, operation: str, queue: str, **parameters: object
     ) -> dict[str, dict[str, str]]:
-        """Never raises: messages are handled whether or not they can be marked."""
+        """Empty if it failed: messages are handled whether or not they can be marked."""
         try:
             with self._sqs.address.failing_to(f"use the tags of the queue {queue} of"):
                 url = await self._sqs.url_of(queue)

@@ -47,7 +47,7 @@ class RabbitConsumer(RabbitSender, Consumer, Redelivers, CountsCrashes, TellsTyp
             connection = self._inflow.channel.connection
             if await self.queues.declare_if_allowed(self._notes_queue, crashes.ARGUMENTS):
                 with self.address.failing_to("connect to"):
-                    self._notes.use(await connection.channel())
+                    await self._notes.use(await connection.channel())
             else:
                 log.warning(
                     "this user may not declare %s, so a message that kills the process "

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
 import uuid
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any
@@ -23,6 +24,9 @@ from .queues import CLASSIC
 log = logging.getLogger("eventsource_fn")
 
 ARGUMENTS = CLASSIC | {"x-message-ttl": 3_600_000}
+
+_POST_SECONDS, _PAUSE_SECONDS = 3.0, 60.0
+_RECONNECT_SECONDS = 6.0  # A live worker tries at least every 5 s.
 
 # A note is `<worker> <subject>`. Its subject is this, or a message that is running alone.
 _HAS_REDELIVERED = "redelivered"
@@ -41,10 +45,12 @@ class CrashNotes:
         self._redelivered: set[Delivery] = set()
         self._obsolete: set[str] = set()  # the subjects of notes that have served their purpose
         self._lock = asyncio.Lock()
+        self._paused_until = 0.0
 
-    def use(self, channel: Any) -> None:
+    async def use(self, channel: Any) -> None:
         """One of the connection that receives, so that notes and messages return together."""
         self._channel, self._held, self._redelivered = channel, {}, set()
+        await self._read()  # This removes our own notes, which a lost connection has returned.
 
     async def count(self, redelivered: Sequence[Delivery]) -> None:
         """Set `crashes` and `crashed_alone`."""
@@ -54,8 +60,12 @@ class CrashNotes:
                 await asyncio.sleep(0.1)  # The broker returns a dead worker's channels in turn.
             self._redelivered.update(redelivered)
             subjects = await self._read()
+            if subjects and any(subject_of(each) in subjects for each in redelivered):
+                # Its worker may only have lost its connection, and take the note back.
+                await asyncio.sleep(_RECONNECT_SECONDS)
+                subjects = await self._read()
             await self.hold(_HAS_REDELIVERED)
-        except BrokerError as error:  # As when the broker is short of memory, and must be drained.
+        except BrokerError as error:
             log.warning("crashes are not being counted: %s", error)
         for delivery in redelivered:
             delivery.crashes = max(delivery.crashes, 1 + subjects.count(_HAS_REDELIVERED))
@@ -74,13 +84,20 @@ class CrashNotes:
                     await self._read(removing=obsolete)
 
     async def hold(self, subject: str) -> None:
-        if self._channel and subject not in self._held:
-            await self._post(f"{self._worker} {subject}".encode())
-            for _ in range(50):  # Another worker may be reading it just now.
-                await self._read(keeping=subject)
-                if subject in self._held:
-                    return
-                await asyncio.sleep(0.02)
+        if not self._channel or subject in self._held or time.monotonic() < self._paused_until:
+            return
+        try:
+            await asyncio.wait_for(self._post(f"{self._worker} {subject}".encode()), _POST_SECONDS)
+        except (BrokerError, TimeoutError):
+            # A broker that is short of memory takes no message, and needs to be drained.
+            self._paused_until = time.monotonic() + _PAUSE_SECONDS
+            log.warning("%s takes no notes, so crashes are not counted for now", self._queue)
+            return
+        for _ in range(50):  # Another worker may be reading it just now.
+            await self._read(keeping=subject)
+            if subject in self._held:
+                return
+            await asyncio.sleep(0.02)
 
     async def drop(self, subject: str) -> None:
         if (tag := self._held.pop(subject, None)) and not self._channel.is_closed:

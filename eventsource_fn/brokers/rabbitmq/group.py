@@ -23,6 +23,7 @@ log = logging.getLogger("eventsource_fn")
 
 _MARKER = CLASSIC | {"x-expires": 600_000}
 _STANDBY_SECONDS = 0.5
+_LONGEST_GAP = 5.0  # A postponed event has its marker looked at every 2 s.
 
 
 class Membership:
@@ -34,7 +35,7 @@ class Membership:
         self._queues = queues
         self._inbound = inbound
         self._announced: list[str] = []
-        self._deserted_at: dict[str, float] = {}
+        self._deserted_at: dict[str, tuple[float, float]] = {}  # since when, and the last look
         self._is_standing_by = False
         self.is_active = False
 
@@ -96,10 +97,14 @@ class Membership:
             self._deserted_at.pop(marker, None)
             return found is not None
         # Its workers did not stop cleanly, so they may be restarting or reconnecting.
-        deserted_for = time.monotonic() - self._deserted_at.setdefault(marker, time.monotonic())
-        if deserted_for < self._settings.pending_idle_ms / 1000:
+        now = time.monotonic()
+        since, last_look = self._deserted_at.get(marker, (now, now))
+        since = since if now - last_look < _LONGEST_GAP else now  # It may have been in use since.
+        self._deserted_at[marker] = since, now
+        if now - since < self._settings.pending_idle_ms / 1000:
             return True
         await self._queues.delete_if_unused(marker)
+        del self._deserted_at[marker]
         return False
 
     async def _has_the_locks(self) -> bool:

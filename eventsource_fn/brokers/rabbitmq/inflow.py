@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -33,6 +34,9 @@ class Inflow:
         self._address = settings.address
         self._sources = wire.Names(settings).sources
         self._consumers: list[str] = []
+        self._numbers = itertools.count()
+        self._is_ordered = settings.ordered
+        self._is_among_returns = False  # the last arrival had been returned to a quorum queue
         self._prefetch = 0
         self._first_tag = self._last_tag = 0  # of the current consumers
         self._arrived: deque[Delivery] = deque()
@@ -65,14 +69,13 @@ class Inflow:
     async def take(self, limit: int) -> list[Delivery]:
         await self._steer()
         if limit and not self._arrived:
-            self._has_arrivals.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_POLL_SECONDS):
-                    await self._has_arrivals.wait()
+            await self._next_arrival()
             # The worker has room although the prefetch is used up: what it holds is waiting.
             is_starved = not self._arrived and limit >= self.capacity / 2
-            if is_starved and sum(tag > self._first_tag for tag in self._unacked) >= self._prefetch:
+            if is_starved and self._is_prefetch_used_up:
                 await self._cancel()
+        if self._is_ordered:
+            await self._gather_returns()
         return [self._arrived.popleft() for _ in range(min(limit, len(self._arrived)))]
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
@@ -104,6 +107,28 @@ class Inflow:
                         await channel.queue_declare(queue, passive=True)
         await self.link.close()
 
+    @property
+    def _is_prefetch_used_up(self) -> bool:
+        return sum(tag > self._first_tag for tag in self._unacked) >= self._prefetch
+
+    async def _next_arrival(self) -> bool:
+        self._has_arrivals.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_POLL_SECONDS):
+                await self._has_arrivals.wait()
+        return self._has_arrivals.is_set()
+
+    async def _gather_returns(self) -> None:
+        """A quorum queue puts what is returned behind earlier returns. So to keep their order, a
+        worker takes all of those before it runs any, and returns them together if it must.
+        """
+        while self._is_among_returns and self._consumers and not self._to_return:
+            if self._is_prefetch_used_up:
+                await self._cancel()
+                await self._steer()
+            elif not await self._next_arrival():
+                self._is_among_returns = False
+
     async def _steer(self) -> None:
         room = (_PREFETCH_BYTES - self._bytes) // len(self._sources)
         wanted = min(room // self._typical_size, self.capacity) if self._typical_size else 0
@@ -118,8 +143,11 @@ class Inflow:
             self._require(channel)
             await channel.basic_qos(prefetch_count=self._prefetch)
             for queue in self._sources:
-                answer = await channel.basic_consume(queue, functools.partial(self._receive, queue))
-                self._consumers.append(answer.consumer_tag)
+                # Ascending, since a closing channel returns its consumers' messages in that order.
+                tag = f"eventsource-fn-{next(self._numbers):09}"
+                receive = functools.partial(self._receive, queue)
+                await channel.basic_consume(queue, receive, consumer_tag=tag)
+                self._consumers.append(tag)
 
     async def _cancel(self) -> None:
         """What the consumers have been sent stays ours."""
@@ -146,6 +174,7 @@ class Inflow:
         # aiormq drops what arrives for a cancelled consumer, and a later ack must not cover that.
         returning = list(range(self._last_tag + 1, parcel.tag))
         self._last_tag = parcel.tag
+        self._is_among_returns = parcel.is_redelivered and wire.RETURNS in parcel.headers
         # Once one goes back, so do all behind it, which keeps them in order.
         if (
             returning

@@ -113,7 +113,7 @@ def delay_queue(queue: str, milliseconds: int) -> str:
 
 
 def parcel_of(message: Message) -> Parcel:
-    headers: dict[str, Any] = {**message.headers, RETRY_COUNT: 0}
+    headers: dict[str, Any] = {**message.headers_with_key(), RETRY_COUNT: 0}
     properties = Properties(headers.pop("event_id", None))
     with suppress(ValueError, OverflowError):
         occurred_at = datetime.fromisoformat(headers.pop("occurred_at", "")).astimezone(UTC)

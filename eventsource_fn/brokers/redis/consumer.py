@@ -57,6 +57,7 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
         self._unread = dict.fromkeys(self.names.sources, 0)  # as of the last read
         # In order, all that is pending comes before anything new: where that search stands.
         self._taking_over: dict[str, str] = {}
+        self._lease_timer: asyncio.TimerHandle | None = None
         self._next_sweep = 0.0
         self._known_from = 0.0  # when every other worker will have seen this one's types
         self._is_subscribed = False
@@ -176,6 +177,8 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
         return not self._taking_over
 
     async def close(self) -> None:
+        if self._lease_timer:
+            self._lease_timer.cancel()
         try:
             if self._is_subscribed:
                 async with self.server.using("hand entries back to") as redis:
@@ -193,10 +196,18 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
 
     async def _activate(self, redis: Any) -> None:
         if not await self._membership.activate(redis):
-            for delivery in [each for held in self._held.values() for each in held.values()]:
-                delivery.revoked = True
-                self._let_go(delivery)
-            self._start_taking_over()
+            self._give_way()
+        if self._lease_timer:
+            self._lease_timer.cancel()
+        # By our own clock, since a worker that is cut off never hears that another has taken over.
+        left = self._membership.active_until - time.monotonic()
+        self._lease_timer = asyncio.get_running_loop().call_later(left, self._give_way)
+
+    def _give_way(self) -> None:
+        for delivery in [each for held in self._held.values() for each in held.values()]:
+            delivery.revoked = True
+            self._let_go(delivery)
+        self._start_taking_over()
 
     def _start_taking_over(self) -> None:
         if self.source.ordered:

@@ -22,12 +22,12 @@ class Membership:
         self._consumer = consumer
         self._lease_ms = settings.pending_idle_ms
         self._types = msgspec.json.encode(sorted(settings.types))
-        self._active_until = 0.0
+        self.active_until = 0.0
         self._is_standing_by = False
 
     @property
     def is_active(self) -> bool:
-        return time.monotonic() < self._active_until
+        return time.monotonic() < self.active_until
 
     async def announce(self, redis: Any) -> list[set[str]]:
         """The types of each other live worker."""
@@ -46,7 +46,7 @@ class Membership:
             if not answers[-1]:
                 break
         # It stops reading a little before its lease ends, and so before another can start.
-        self._active_until = asked_at + self._lease_ms / 1200 if answers[-1] else 0.0
+        self.active_until = asked_at + self._lease_ms / 1200 if answers[-1] else 0.0
         if self._is_standing_by != (not answers[-1]):
             self._is_standing_by = not answers[-1]
             log.info("now active" if answers[-1] else "standing by, while another worker is active")

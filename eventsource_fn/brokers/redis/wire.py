@@ -38,7 +38,7 @@ class Names:
 
 
 def fields_of(message: Message) -> Fields:
-    headers = {k: v for k, v in message.headers.items() if k not in _BODY_ONLY}
+    headers = {k: v for k, v in message.headers_with_key().items() if k not in _BODY_ONLY}
     if "aggregate_id" in headers:
         headers.setdefault("tenant_id", "")
     return {**_encoded(headers), b"payload": message.body}
