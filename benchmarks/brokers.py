@@ -15,7 +15,7 @@ from .contest import medians, result_of, row, start
 from .contestants.ours import Order
 
 # How many events, and the targets beside FastStream and beside the bare loop.
-WORKS = {"redis": (20_000, 15, 0.4), "rabbitmq": (8_000, 1.8, 0.75), "kafka": (20_000, 6, 0.3)}
+WORKS = {"redis": (20_000, 18, 0.4), "rabbitmq": (8_000, 1.8, 0.75), "kafka": (20_000, 5, 0.3)}
 PACED_EVENTS, PACE = 200, 0.01
 MOST_MB = 150
 
@@ -35,6 +35,8 @@ def serving(kind):
 async def prepare(url, prefix, count):
     if url.startswith("amqp"):  # The group's queue must be there first.
         await Runner(App("bench"), Options(broker=url, prefix=prefix, drain=True)).run()
+    if url.startswith("kafka"):  # The mock keeps only the last 5 MiB or so of a partition.
+        url += "?compression=gzip"
     async with Publisher(url, prefix=prefix) as publisher:
         await publisher.publish(*map(Order.numbered, range(count)))
 

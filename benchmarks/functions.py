@@ -12,7 +12,7 @@ from .contestants.ours import Order
 # The handler, the batch's size, the invocations that are timed, and the target.
 WORKS = {
     "cold start, batch of 10": ("plain", 10, 0, 2.5),
-    "warm batch of 100, async no-op": ("async", 100, 300, 2),
+    "warm batch of 100, async no-op": ("async", 100, 300, 1.2),
     "warm batch of 10, plain, waits 5 ms": ("waits", 10, 30, 6),
     "warm batch of 100, plain no-op": ("plain", 100, 300, None),
 }
