@@ -91,7 +91,8 @@ def test_the_readme_shows_the_demos_own_output():
 def test_links_and_named_tests_exist(page):
     text = page.read_text()
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
-        headings = re.findall("^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+        linked = page.parent / (target or page.name)
+        headings = re.findall("^#+ (.*)", linked.read_text(), re.MULTILINE)
         assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     assert [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in tests] == []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from itertools import groupby
@@ -32,6 +33,7 @@ class RabbitDeadLetters(RabbitSender, DeadLetterBrowser):
         dlq = self.names.dlq
         is_limited = await self._has_a_delivery_limit()
         left, link, is_worn = await self.queues.count(dlq), Link(self.address), False
+        kept = 0
         try:
             while left > 0:
                 async with link.using(f"read {dlq} on") as channel:
@@ -46,10 +48,12 @@ class RabbitDeadLetters(RabbitSender, DeadLetterBrowser):
                 try:
                     yield [self._letter_of(parcel) for parcel in page]
                 finally:
+                    kept += len(page) - len(self._removed)
                     if is_worn:
                         await self._replace([it for it in page if it.tag not in self._removed])
         finally:
             await link.close()
+            await self._wait_until_counted(kept)
 
     async def resend(self, letters: Sequence[DeadLetter]) -> None:
         default = self.names.sources[0]
@@ -58,6 +62,15 @@ class RabbitDeadLetters(RabbitSender, DeadLetterBrowser):
 
     async def remove(self, letters: Sequence[DeadLetter]) -> None:
         await self._ack([letter.receipt for letter in letters])
+
+    async def _wait_until_counted(self, count: int) -> None:
+        """A quorum queue takes letters back a moment later, and the next scan would miss them."""
+        ends = time.monotonic() + _SILENCE
+        with suppress(BrokerError):
+            while count and await self.queues.count(self.names.dlq) < count:
+                if time.monotonic() > ends:
+                    break  # Someone else has taken them.
+                await asyncio.sleep(0.02)
 
     async def _has_a_delivery_limit(self) -> bool:
         """Reading a letter returns it, and a quorum queue drops what is returned too often."""
