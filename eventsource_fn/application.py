@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import sys
 from collections.abc import Callable
@@ -13,12 +14,13 @@ from .app.errors import ConfigurationError
 from .app.events import Event, Tick, wire_name
 from .app.handlers import Dedupe, Handler, check_timeout, inspect_handler
 from .app.lifespan import Lifespan
-from .app.manifest import Manifest
+from .app.manifest import Manifest, Upcast
 from .app.policy import RetryPolicy
 from .app.routes import classes_of, routes_of
 from .in_process import InProcess
 
 F = TypeVar("F", bound=Callable[..., Any])
+U = TypeVar("U", bound=Upcast)
 
 
 class CanPublish(Protocol):
@@ -73,6 +75,7 @@ class App:
         )
         self._handlers: dict[str, Handler] = {}  # jobs too
         self._ignored: set[str] = set()
+        self._upcasts: dict[str, tuple[Upcast, ...]] = {}
         self._lifespan = None if lifespan is None else Lifespan(lifespan, self)
         self._lifespans = [self._lifespan] if self._lifespan else []
         self._manifest: Manifest | None = None
@@ -133,6 +136,24 @@ class App:
 
         return register
 
+    def upcast(self, event_type: str | type[Event]) -> Callable[[U], U]:
+        """Turn each stored `dict` of this type into today's, before it is validated."""
+        if not isinstance(event_type, str) and not _is_event_class(event_type):
+            raise ConfigurationError(
+                'upcast takes the stored type, as in @app.upcast("OrderPlaced")'
+            )
+        name = event_type if isinstance(event_type, str) else wire_name(event_type)
+
+        def register(function: U) -> U:
+            if inspect.iscoroutinefunction(function) or not _takes_one_argument(function):
+                raise ConfigurationError(
+                    f"an upcast of {name} must be a plain function of one dict"
+                )
+            self._add_upcasts(name, function)
+            return function
+
+        return register
+
     def ignore(self, *event_types: str | type[Event]) -> None:
         """Skip these types, rather than fail them, where no handler takes them."""
         for each in event_types:
@@ -142,9 +163,11 @@ class App:
             self._manifest = None
 
     def include(self, other: App) -> None:
-        """Take on the handlers, jobs and ignored types that `other` has now."""
+        """Take on the handlers, jobs, upcasts and ignored types that `other` has now."""
         for handler in list(other._handlers.values()):
             self._add(handler)
+        for name, functions in other._upcasts.items():
+            self._add_upcasts(name, *functions)
         self._ignored |= other._ignored
         self._manifest = None
         self._lifespans += [each for each in other._lifespans if each not in self._lifespans]
@@ -156,6 +179,11 @@ class App:
     async def close(self) -> None:
         """Exit the lifespans that `dispatch` entered, rather than when the event loop ends."""
         await self._in_process.close()
+
+    def _add_upcasts(self, name: str, *functions: Upcast) -> None:
+        # Two included apps may share one, and it must not run twice.
+        self._upcasts[name] = tuple(dict.fromkeys((*self._upcasts.get(name, ()), *functions)))
+        self._manifest = None
 
     def _add(self, handler: Handler) -> None:
         if handler.name in self._handlers:
@@ -178,10 +206,19 @@ def manifest_of(app: App) -> Manifest:
             handlers=handlers,
             jobs={name: each for name, each in app._handlers.items() if each.schedule},
             routes=routes_of(handlers, app._settings.default_event),
+            upcasts=dict(app._upcasts),
             ignored=frozenset(app._ignored),
             lifespans=tuple(app._lifespans),
         )
     return app._manifest
+
+
+def _takes_one_argument(function: Upcast) -> bool:
+    try:
+        inspect.signature(function).bind({})
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _is_event_class(value: object) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -15,6 +15,8 @@ from .routes import ANY_TYPE, Route, handlers_of
 
 if TYPE_CHECKING:
     from .schedules import Schedule
+
+Upcast = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -31,6 +33,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     handlers: tuple[Handler, ...] = ()
     jobs: Mapping[str, Handler] = {}
     routes: Mapping[str, Route] = {}  # by the type's name on the wire
+    upcasts: Mapping[str, tuple[Upcast, ...]] = {}  # by the stored type's name
     ignored: frozenset[str] = frozenset()
     lifespans: tuple[Lifespan, ...] = ()
 
@@ -49,5 +52,5 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def handled_types(self) -> frozenset[str]:
         """With `ANY_TYPE` among them if a handler takes every event."""
-        types = {name for name, route in self.routes.items() if route.handlers}
+        types = {name for name, route in self.routes.items() if route.handlers} | {*self.upcasts}
         return frozenset(types | {ANY_TYPE} if handlers_of(RawEvent, self.handlers) else types)

@@ -48,7 +48,12 @@ class Decoder:
         self._wildcards = handlers_of(RawEvent, manifest.handlers)
         self._spellings = {_letters(n): n for n, route in self._routes.items() if route.handlers}
         is_standard = not manifest.type_field and not manifest.id_field
-        self._bare = {it.cls: it for it in self._routes.values() if it.handlers and is_standard}
+        self._upcasts = manifest.upcasts
+        self._bare = {
+            route.cls: route
+            for name, route in self._routes.items()
+            if route.handlers and is_standard and name not in self._upcasts
+        }
         self._decode_bare = union_decoder(self._bare)
 
     def decode_bare(self, body: bytes, headers: Mapping[str, str]) -> Decoded | None:
@@ -79,8 +84,8 @@ class Decoder:
         try:
             if isinstance(event, Tick):
                 return self._tick(event.job, event.scheduled_at, Content(b"", headers))
-            if route and not isinstance(event, route.cls):
-                # Another program's class for the same wire name.
+            if not isinstance(event, route.cls) if route else event.event_type in self._upcasts:
+                # Another program's class for the same wire name, or one of the past.
                 return self._read(unwrap(encode(event).body, headers)[0], event.event_id)
         except Exception as error:
             decoded.error = _undecodable(error)
@@ -96,7 +101,7 @@ class Decoder:
             return self.adopt(content.event, headers)
         fields = content.fields or {}
         event_type = self._type_of(content, fields)
-        route, adapter = self._routes.get(event_type), self._adapters.get(event_type)
+        adapter = self._adapters.get(event_type)
         renamed = adapter.id_field if adapter else None
         own_id = text_of(fields, self._app.id_field, renamed, "event_id", "eventId")
         event_id = own_id or content.id or headers.get("event_id") or fallback_id
@@ -108,18 +113,42 @@ class Decoder:
                 return tick
             if not event_type:
                 raise DeserializationError(content.problem or self._no_type_hint(content))
-            if self._assign(decoded, route.handlers if route else self._wildcards).handlers:
-                if content.problem:
-                    raise DeserializationError(content.problem)
-                if adapter is None:
-                    decoded.event = _raw(content, decoded)
-                elif content.fields is None:
-                    raise DeserializationError(f"{event_type} needs a JSON object as its body")
-                else:
-                    decoded.event = adapter.build(fields, event_id, lambda: _time(content.time))
+            if event_type in self._upcasts:
+                content = self._upcast(content, decoded)
+            else:
+                self._assign(decoded, self._handlers_of(event_type))
+            if decoded.handlers:
+                decoded.event = self._build(content, decoded)
         except Exception as error:
             decoded.error = _undecodable(error)
         return decoded
+
+    def _handlers_of(self, event_type: str) -> tuple[Handler, ...]:
+        return route.handlers if (route := self._routes.get(event_type)) else self._wildcards
+
+    def _upcast(self, content: Content, decoded: Decoded) -> Content:
+        from .upcasting import Upcaster  # Only apps with upcasts pay for importing it.
+
+        own_fields = (self._app.type_field, *(it.type_field for it in self._adapters.values()))
+        upcaster = Upcaster(self._upcasts, filter(None, (*own_fields, "event_type", "eventType")))
+        stored = decoded.event_type
+        decoded.event_type, content = upcaster.apply(stored, content)
+        decoded.handlers = self._handlers_of(decoded.event_type)
+        # The app has claimed the stored type, so this is no other app's event, to be skipped.
+        if not decoded.handlers and decoded.event_type not in self._app.ignored:
+            raise DeserializationError(
+                f"the upcast of {stored} gave {one_line(decoded.event_type)}, which has no handler"
+            )
+        return content
+
+    def _build(self, content: Content, decoded: Decoded) -> Event:
+        if content.problem:
+            raise DeserializationError(content.problem)
+        if (adapter := self._adapters.get(decoded.event_type)) is None:
+            return _raw(content, decoded)
+        if content.fields is None:
+            raise DeserializationError(f"{decoded.event_type} needs a JSON object as its body")
+        return adapter.build(content.fields, decoded.event_id, lambda: _time(content.time))
 
     def _type_of(self, content: Content, fields: Fields) -> str:
         default = self._app.default_event
