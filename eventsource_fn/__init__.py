@@ -11,12 +11,12 @@ from .app.errors import (
     ServiceError,
 )
 from .app.events import DomainEvent, Event, RawEvent, Tick
+from .app.signatures import Depends
 from .application import App
-from .brokers.letters import DeadLetter
 from .client.dead_letters import DeadLetters
 from .client.memory import InMemoryEventBus
 from .client.publisher import BlockingPublisher, Publisher
-from .engine.values import FailureDetail
+from .engine.values import DeadLetter, FailureDetail
 
 __all__ = [
     "App",
@@ -26,6 +26,7 @@ __all__ = [
     "Context",
     "DeadLetter",
     "DeadLetters",
+    "Depends",
     "DeserializationError",
     "DomainEvent",
     "Event",

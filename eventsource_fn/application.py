@@ -5,11 +5,12 @@ from __future__ import annotations
 import inspect
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Literal, Protocol, TypeVar, overload
 
 from msgspec.structs import replace
 
+from .app.context import Context
 from .app.errors import ConfigurationError
 from .app.events import Event, Tick, wire_name
 from .app.handlers import Dedupe, Handler, check_timeout, inspect_handler
@@ -17,10 +18,16 @@ from .app.lifespan import Lifespan
 from .app.manifest import Manifest, Upcast
 from .app.policy import RetryPolicy
 from .app.routes import classes_of, routes_of
+from .app.signatures import Function, accepts, name_of, routine_of
+from .engine.values import DeadLetter
 from .in_process import InProcess
 
 F = TypeVar("F", bound=Callable[..., Any])
 U = TypeVar("U", bound=Upcast)
+M = TypeVar(
+    "M", bound=Callable[[Any, Context[Any], Callable[[], Awaitable[None]]], Awaitable[object]]
+)
+H = TypeVar("H", bound=Callable[[DeadLetter], object])
 
 
 class CanPublish(Protocol):
@@ -76,6 +83,8 @@ class App:
         self._handlers: dict[str, Handler] = {}  # jobs too
         self._ignored: set[str] = set()
         self._upcasts: dict[str, tuple[Upcast, ...]] = {}
+        self._middleware: list[Function] = []
+        self._dead_letter_hooks: list[Function] = []
         self._lifespan = None if lifespan is None else Lifespan(lifespan, self)
         self._lifespans = [self._lifespan] if self._lifespan else []
         self._manifest: Manifest | None = None
@@ -136,6 +145,24 @@ class App:
 
         return register
 
+    def middleware(self, function: M) -> M:
+        """Wrap each handler call in `async def function(event, ctx, call_next)`."""
+        if not accepts(function, 3) or not inspect.iscoroutinefunction(routine_of(function)):
+            raise ConfigurationError(
+                f"a middleware has the form `async def {name_of(function)}(event, ctx, call_next)`"
+            )
+        self._middleware.append(function)
+        self._manifest = None
+        return function
+
+    def on_dead_letter(self, function: H) -> H:
+        """Call this with each `DeadLetter` that the app writes, once it is confirmed."""
+        if not accepts(function, 1):
+            raise ConfigurationError(f"{name_of(function)} must take one DeadLetter")
+        self._dead_letter_hooks.append(function)
+        self._manifest = None
+        return function
+
     def upcast(self, event_type: str | type[Event]) -> Callable[[U], U]:
         """Turn each stored `dict` of this type into today's, before it is validated."""
         if not isinstance(event_type, str) and not _is_event_class(event_type):
@@ -145,7 +172,7 @@ class App:
         name = event_type if isinstance(event_type, str) else wire_name(event_type)
 
         def register(function: U) -> U:
-            if inspect.iscoroutinefunction(function) or not _takes_one_argument(function):
+            if inspect.iscoroutinefunction(function) or not accepts(function, 1):
                 raise ConfigurationError(
                     f"an upcast of {name} must be a plain function of one dict"
                 )
@@ -163,9 +190,10 @@ class App:
             self._manifest = None
 
     def include(self, other: App) -> None:
-        """Take on the handlers, jobs, upcasts and ignored types that `other` has now."""
+        """Take on all that is registered with `other` now."""
         for handler in list(other._handlers.values()):
-            self._add(handler)
+            self._add(_inside(other._middleware, handler))
+        self._dead_letter_hooks += other._dead_letter_hooks
         for name, functions in other._upcasts.items():
             self._add_upcasts(name, *functions)
         self._ignored |= other._ignored
@@ -200,25 +228,23 @@ class App:
 def manifest_of(app: App) -> Manifest:
     # Made on first use, when the subclasses of handled classes have all been defined.
     if app._manifest is None:
-        handlers = tuple(each for each in app._handlers.values() if not each.schedule)
+        wrapped = [_inside(app._middleware, each) for each in app._handlers.values()]
+        handlers = tuple(each for each in wrapped if not each.schedule)
         app._manifest = replace(
             app._settings,
             handlers=handlers,
-            jobs={name: each for name, each in app._handlers.items() if each.schedule},
+            jobs={each.name: each for each in wrapped if each.schedule},
             routes=routes_of(handlers, app._settings.default_event),
             upcasts=dict(app._upcasts),
             ignored=frozenset(app._ignored),
+            dead_letter_hooks=tuple(dict.fromkeys(app._dead_letter_hooks)),
             lifespans=tuple(app._lifespans),
         )
     return app._manifest
 
 
-def _takes_one_argument(function: Upcast) -> bool:
-    try:
-        inspect.signature(function).bind({})
-    except (TypeError, ValueError):
-        return False
-    return True
+def _inside(middleware: list[Function], handler: Handler) -> Handler:
+    return replace(handler, middleware=tuple(dict.fromkeys((*middleware, *handler.middleware))))
 
 
 def _is_event_class(value: object) -> bool:

@@ -16,7 +16,7 @@ from .engine.decide import Rules
 from .engine.dedupe import MemoryStore
 from .engine.intake import Intake, Outlets
 from .engine.values import MEMORY, Delivery, Publish, Source, Verdict, raise_unless_done
-from .service import Service, stand_ins
+from .service import Service, overrides, stand_ins
 
 _DIRECT = Source(system="memory", name="direct", retries=False)
 
@@ -54,7 +54,8 @@ class InProcess:
         manifest = self._describe()
         # On the shared service, a call from one of its handlers would wait for its own caller's
         # key or slot, and a test's stand-ins for the lifespan would outlast the test.
-        shared = None if stand_ins.get() is not None else self._shared(manifest)
+        is_faked = stand_ins.get() is not None or overrides.get()
+        shared = None if is_faked else self._shared(manifest)
         service = Service(manifest.concurrency) if shared is None or _in_handler.get() else shared
         self._users[service] += 1
         try:

@@ -15,6 +15,7 @@ from weakref import WeakSet
 from .app.errors import ServiceError
 from .app.lifespan import Lifespan
 from .app.manifest import Manifest
+from .app.signatures import Function
 from .app.text import describe
 from .codec.decoding import Decoder
 from .engine.attempts import Crew
@@ -33,8 +34,11 @@ log = logging.getLogger("eventsource_fn")
 
 States = Mapping[Lifespan | None, Any]  # None is the key for handlers that have no lifespan
 
-# A test's stand-ins for lifespans. A handler's own `app.dispatch` finds them here too.
+# A test's stand-ins for lifespans and providers. A handler's own `app.dispatch` finds them too.
 stand_ins: ContextVar[States | None] = ContextVar("eventsource_fn_stand_ins", default=None)
+overrides: ContextVar[Mapping[Function, Function] | None] = ContextVar(
+    "eventsource_fn_overrides", default=None
+)
 
 
 class Service:
@@ -89,9 +93,9 @@ class Service:
                 self._lifespans[lifespan] = None
                 states[lifespan] = await lifespan.enter(self._lose_lifespan)
         await self.raise_failure()
-        invoker = Invoker(manifest, states, store, self.watchdog, self.tasks)
+        invoker = Invoker(manifest, states, overrides.get() or {}, store, self.watchdog, self.tasks)
         crew = Crew(invoker, self._lanes, self.watchdog, self._outages, self.tasks)
-        self._parts = Parts(decoder, crew, self._clock)
+        self._parts = Parts(manifest, decoder, crew, self._clock)
         self.manifest = manifest
 
     def submit(self, intake: Intake, deliveries: Iterable[Delivery]) -> list[Lifecycle]:

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from typing import Any, Protocol
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from .events import Event
+
+if TYPE_CHECKING:
+    # Only for type checkers, which bring it along: a default lets a bare `Context` pass.
+    import typing_extensions
+
+    State = typing_extensions.TypeVar("State", default=Any)
+else:
+    State = TypeVar("State")
 
 
 class _Outbox(Protocol):
     events: list[Event]
+    cause: Event
 
     @property
     def idempotency_key(self) -> str: ...
@@ -18,30 +28,44 @@ class _Outbox(Protocol):
     def add(self, event: Event) -> Event: ...
 
 
-class Context:
-    """The optional second argument of a handler.
+class Context(Generic[State]):
+    """What a handler, a provider or a middleware may know about the call.
 
     `attempt` counts from 1, `message_id` and `headers` are the transport's, and `state` is
     what the app's lifespan yielded.
     """
 
-    __slots__ = ("_deadline", "_outbox", "attempt", "headers", "message_id", "state")
+    __slots__ = ("_deadline", "_outbox", "attempt", "handler", "headers", "message_id", "state")
 
     def __init__(
         self,
         outbox: _Outbox,
+        handler: str,
         attempt: int,
         message_id: str,
         headers: Mapping[str, str],
-        state: Any,
+        state: State,
         deadline: float,
     ) -> None:
+        self.handler = handler
         self.attempt = attempt
         self.message_id = message_id
         self.headers = headers
         self.state = state
         self._outbox = outbox
         self._deadline = deadline
+
+    @property
+    def event_id(self) -> str:
+        return self._outbox.cause.event_id
+
+    @property
+    def event_type(self) -> str:
+        return self._outbox.cause.event_type
+
+    @property
+    def occurred_at(self) -> datetime:
+        return self._outbox.cause.occurred_at
 
     @property
     def idempotency_key(self) -> str:

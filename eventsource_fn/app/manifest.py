@@ -35,6 +35,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     routes: Mapping[str, Route] = {}  # by the type's name on the wire
     upcasts: Mapping[str, tuple[Upcast, ...]] = {}  # by the stored type's name
     ignored: frozenset[str] = frozenset()
+    dead_letter_hooks: tuple[Callable[..., object], ...] = ()
     lifespans: tuple[Lifespan, ...] = ()
 
     @property

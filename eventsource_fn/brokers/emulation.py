@@ -9,8 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from ..codec.encoding import Message
 from ..engine.clock import Clock, FastForward
-from ..engine.values import MEMORY, Delivery
-from .letters import DeadLetter
+from ..engine.values import MEMORY, DeadLetter, Delivery
 from .port import Consumer, Settings
 
 _MOST_UNREAD = 2_000

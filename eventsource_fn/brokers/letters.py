@@ -12,29 +12,7 @@ from msgspec.structs import replace
 
 from ..app.errors import DeserializationError
 from ..codec.envelopes import text_of, unwrap
-from ..engine.values import NO_PROGRESS, Cause, FailureDetail, Progress
-
-
-class DeadLetter(msgspec.Struct, frozen=True, kw_only=True):
-    """A dead letter of ours, of eventsource-py or of the platform. What it omits is empty."""
-
-    event_id: str
-    event_type: str
-    position: str  # tells apart several dead letters of one event
-    failed_at: datetime | None
-    attempts: int | None
-    error_type: str
-    error_message: str
-    failures: tuple[FailureDetail, ...]
-    group: str
-    body: bytes
-    headers: Mapping[str, str]  # with the broker's own dead-letter fields
-    not_replayable: str | None = None  # the reason
-    receipt: Any = None
-
-    @property
-    def handlers(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(failure.handler for failure in self.failures))
+from ..engine.values import NO_PROGRESS, Cause, DeadLetter, FailureDetail, Progress
 
 
 def cause_fields(cause: Cause, group: str) -> dict[str, str]:

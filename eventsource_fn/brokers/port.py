@@ -8,9 +8,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 import msgspec
 
 from ..codec.encoding import Message
-from ..engine.values import Cause, Delivery, Progress, Source
+from ..engine.values import Cause, DeadLetter, Delivery, Progress, Source
 from .address import Address
-from .letters import DeadLetter
 
 CONNECT_TIMEOUT = 5.0
 SEND_TIMEOUT = 30.0

@@ -15,8 +15,8 @@ import click
 from ..app.errors import ConfigurationError
 from ..app.text import one_line
 from ..brokers import EMULATIONS
-from ..brokers.letters import DeadLetter
 from ..client.dead_letters import DeadLetters
+from ..engine.values import DeadLetter
 from . import letters, options
 from .terminal import Terminal, configure_logging
 

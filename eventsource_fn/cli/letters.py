@@ -10,7 +10,8 @@ import msgspec
 
 from ..app.errors import NO_HANDLER
 from ..app.text import one_line, printable
-from ..brokers.letters import DeadLetter, as_text
+from ..brokers.letters import as_text
+from ..engine.values import DeadLetter
 from .terminal import Terminal
 
 _COLUMNS = ("id", "type", "age", "attempts", "handlers", "error")

@@ -10,7 +10,7 @@ import msgspec
 
 from .. import brokers
 from ..app.errors import ConfigurationError
-from ..brokers.letters import DeadLetter
+from ..engine.values import DeadLetter
 
 
 class Selection(msgspec.Struct, frozen=True):

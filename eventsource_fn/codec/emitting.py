@@ -13,18 +13,18 @@ from .encoding import encode
 class Outbox:
     """`identity` is the app's name, the handler's name, and the scope of the cause's id."""
 
-    __slots__ = ("_cause", "_identity", "_is_open", "_repeats", "events")
+    __slots__ = ("_identity", "_is_open", "_repeats", "cause", "events")
 
     def __init__(self, cause: Event, identity: tuple[str, ...]) -> None:
         self.events: list[Event] = []
-        self._cause = cause
+        self.cause = cause
         self._identity = identity
         self._repeats: dict[str, int] = {}
         self._is_open = True
 
     @property
     def idempotency_key(self) -> str:
-        return derived_id(*self._identity, str(self._cause.event_id))
+        return derived_id(*self._identity, str(self.cause.event_id))
 
     def add(self, event: Event) -> Event:
         if not self._is_open:
@@ -38,7 +38,7 @@ class Outbox:
         return tuple(self.events)
 
     def _with_stable_ids(self, event: Event) -> Event:
-        cause = self._cause
+        cause = self.cause
         if isinstance(event, DomainEvent) and is_default(event.correlation_id):
             if isinstance(cause, DomainEvent):
                 event = replace(event, correlation_id=cause.correlation_id)

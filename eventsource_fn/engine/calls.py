@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextvars
 import itertools
 import logging
 import math
 import time
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from types import FrameType
 from typing import Any
 
@@ -41,18 +43,35 @@ class Call(msgspec.Struct, eq=False):
     ends: float = math.inf
     has_timed_out: bool = False
     awaited_since: float = 0.0  # as a straggler
+    variables: contextvars.Context | None = None  # as they were where it failed
 
     @property
     def is_running(self) -> bool:
         is_on_thread = self.thread is not None and not self.thread.has_returned
         return is_on_thread or (self.task is not None and not self.task.done())
 
+    def keep_variables(self) -> None:
+        """For the failure's log record, which is written after middleware has reset them."""
+        if self.variables is None:
+            self.variables = contextvars.copy_context()
+
+    def raise_if_cut_off(self) -> None:
+        """A handler that swallows its cancellation has not succeeded."""
+        if self.on_result is None:
+            raise asyncio.CancelledError
+
+    def raise_if_too_late(self) -> None:
+        self.raise_if_cut_off()
+        if self.has_timed_out or time.monotonic() > self.ends:
+            raise self.timeout_error()
+
     def failed(self, raised: BaseException) -> HandlerResult:
         error = raised if isinstance(raised, Exception) else HandlerAbortedError(describe(raised))
         if error is not raised:
             error.__cause__ = raised
         if self.on_result:  # Otherwise it was cut off, which is not its failure.
-            log_failure(self.handler.name, error, self.decoded, self.attempt)
+            variables = contextvars.copy_context() if self.variables is None else self.variables
+            variables.run(log_failure, self.handler.name, error, self.decoded, self.attempt)
         return HandlerResult(self.handler.name, error)
 
     def log_stack(self) -> None:
@@ -87,6 +106,9 @@ class Call(msgspec.Struct, eq=False):
 
     def timeout_error(self) -> TimeoutError:
         return TimeoutError(f"{self.handler.name} did not finish within {self.handler.timeout:g} s")
+
+
+Run = Callable[[Call, tuple[Any, ...]], Awaitable[object]]  # the function, given its arguments
 
 
 def log_failure(name: str, error: Exception, decoded: Decoded, attempt: int) -> None:

@@ -14,18 +14,22 @@ from ..app.handlers import Handler
 from ..app.ids import derived_id
 from ..app.lifespan import Lifespan
 from ..app.manifest import Manifest
+from ..app.signatures import Function, Given, Need, with_overrides
 from ..app.text import one_line
 from ..codec.emitting import Outbox
-from .calls import Call
+from .calls import Call, Run
 from .dedupe import Claim, DedupeStore
 from .frames import forget_frames
+from .hooks import wrapped_in
 from .tasks import Tasks
 from .threads import ThreadCall
 from .values import HandlerResult
 from .watchdog import Watchdog
 
-Run = Callable[[Call, tuple[Any, ...]], Awaitable[object]]  # the function, given its arguments
 Step = Callable[[Call], Awaitable[HandlerResult]]
+
+_EVENT = (Need(Given.EVENT, None),)
+_EVENT_AND_CONTEXT = (*_EVENT, Need(Given.CONTEXT, None))
 
 
 class Invoker:
@@ -33,12 +37,14 @@ class Invoker:
         self,
         manifest: Manifest,
         states: Mapping[Lifespan | None, Any],
+        overrides: Mapping[Function, Function],
         store: DedupeStore | None,
         watchdog: Watchdog,
         tasks: Tasks,
     ) -> None:
         self._manifest = manifest
         self._states = states
+        self._overrides = overrides
         self._store = store
         self._watchdog = watchdog
         self._tasks = tasks
@@ -59,8 +65,15 @@ class Invoker:
 
     def _chain(self, handler: Handler) -> Step:
         run: Run = _on_the_loop if handler.is_async else _on_a_thread
+        takes_context = handler.needs != _EVENT or bool(handler.middleware)
+        if handler.needs not in (_EVENT, _EVENT_AND_CONTEXT):
+            run = _with_providers(with_overrides(handler.needs, self._overrides))
+        elif handler.needs == _EVENT and takes_context:
+            run = _without_context(run)
+        for middleware in reversed(handler.middleware):
+            run = wrapped_in(middleware, run)
         run = self._within(handler.timeout, run)
-        step = self._with_context(run) if handler.takes_context else _with_event(handler, run)
+        step = self._with_context(run) if takes_context else _with_event(handler, run)
         return self._once(step) if handler.dedupe else step
 
     def _within(self, timeout: float, run: Run) -> Run:
@@ -93,12 +106,14 @@ class Invoker:
             outbox = Outbox(decoded.event, (self._manifest.name, handler.name, decoded.id_scope))
             state = self._states.get(handler.lifespan)
             ends = min(time.monotonic() + handler.timeout, call.deadline)
-            context = Context(outbox, call.attempt, call.message_id, decoded.headers, state, ends)
+            context = Context(
+                outbox, handler.name, call.attempt, call.message_id, decoded.headers, state, ends
+            )
             try:
                 await run(call, (decoded.event, context))
             finally:
                 emitted = outbox.close()
-            _raise_if_cut_off(call)
+            call.raise_if_cut_off()
             if emitted:
                 if call.publish is None:
                     raise ConfigurationError(
@@ -119,7 +134,7 @@ class Invoker:
                 return HandlerResult(call.handler.name, was_deduped=True)
             try:
                 result = await step(call)
-                _raise_if_cut_off(call)
+                call.raise_if_cut_off()
             except BaseException:
                 if call.thread and not call.thread.has_returned:
                     # It may be in the middle of the side effect, so it keeps the claim.
@@ -153,6 +168,16 @@ def _with_event(handler: Handler, run: Run) -> Step:
     return step
 
 
+def _with_providers(needs: tuple[Need, ...]) -> Run:
+    from .providers import Supply  # Only apps with providers pay for importing it.
+
+    return lambda call, arguments: Supply(call, *arguments).run(needs)
+
+
+def _without_context(run: Run) -> Run:
+    return lambda call, arguments: run(call, arguments[:1])
+
+
 def _on_the_loop(call: Call, arguments: tuple[Any, ...]) -> Awaitable[object]:
     coroutine: Awaitable[object] = call.handler.function(*arguments)
     return coroutine
@@ -163,9 +188,3 @@ async def _on_a_thread(call: Call, arguments: tuple[Any, ...]) -> None:
     result = await call.thread.result()
     if result is not None and inspect.isawaitable(result):  # a plain decorator on an async def
         await result
-
-
-def _raise_if_cut_off(call: Call) -> None:
-    """A handler that swallows its cancellation has not succeeded."""
-    if call.on_result is None:
-        raise asyncio.CancelledError

@@ -7,11 +7,13 @@ import logging
 import math
 import random
 import time
+from contextlib import suppress
 from enum import StrEnum
 
 import msgspec
 
 from ..app.errors import Failure, NotYetError, is_permanent
+from ..app.manifest import Manifest
 from ..app.policy import backoff
 from ..app.text import describe, one_line
 from ..codec.decoding import Decoder
@@ -19,6 +21,7 @@ from .attempts import Crew, Run
 from .calls import Call
 from .clock import Clock, Timer
 from .decide import HOLD, Decision, decide, first_attempt
+from .hooks import announce
 from .intake import Intake
 from .reading import read
 from .results import Results, successes_of, verdict_of
@@ -54,6 +57,7 @@ _NEXT_STATES = {
 class Parts(msgspec.Struct):
     """What all the messages of one engine share."""
 
+    manifest: Manifest
     decoder: Decoder
     crew: Crew
     clock: Clock  # for the waits between attempts
@@ -120,6 +124,8 @@ class Lifecycle:
             self._pending.cancel()
         if self._run:
             self._run.cut_off()
+        if self.verdict:  # Its dead letter is confirmed, and only a hook was still running.
+            return self._settle(self.verdict)
         verdict = self._verdict(HOLD)
         verdict.failures = verdict.failures or self._earlier_failures
         self._settle(verdict)
@@ -254,6 +260,11 @@ class Lifecycle:
         if verdict.cause:
             for name, _ in verdict.failures:
                 self._parts.crew.outages.forget(name, verdict.event_id)
+            if hooks := self._parts.manifest.dead_letter_hooks:
+                self.verdict, group = verdict, rules.source.group or self._parts.manifest.name
+                with suppress(asyncio.CancelledError):
+                    await announce(verdict.cause.letter_of(self.delivery, group), hooks)
+                return self.hold()
         elif rules.source.ordered:
             for later in self._lanes.behind(self):
                 if later.delivery in self._intake.unsettled:

@@ -126,6 +126,28 @@ class FailureDetail(msgspec.Struct, frozen=True):
     message: str
 
 
+class DeadLetter(msgspec.Struct, frozen=True, kw_only=True):
+    """A dead letter of ours, of eventsource-py or of the platform. What it omits is empty."""
+
+    event_id: str
+    event_type: str
+    position: str  # tells apart several dead letters of one event
+    failed_at: datetime | None
+    attempts: int | None
+    error_type: str
+    error_message: str
+    failures: tuple[FailureDetail, ...]
+    group: str
+    body: bytes
+    headers: Mapping[str, str]  # with the broker's own dead-letter fields
+    not_replayable: str | None = None  # the reason
+    receipt: Any = None
+
+    @property
+    def handlers(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(failure.handler for failure in self.failures))
+
+
 class Cause(msgspec.Struct, frozen=True, kw_only=True):
     """Why a message is dead-lettered, small enough for any broker's headers."""
 
@@ -160,6 +182,22 @@ class Cause(msgspec.Struct, frozen=True, kw_only=True):
     def brief(self) -> Cause:
         """For a message that leaves almost no room under its broker's size limit."""
         return msgspec.structs.replace(self, message=clip(self.message, 60), failures=())
+
+    def letter_of(self, delivery: Delivery, group: str) -> DeadLetter:
+        """As it was written. Only the broker knows its position."""
+        return DeadLetter(
+            event_id=self.event_id,
+            event_type=self.event_type,
+            position="",
+            failed_at=datetime.fromisoformat(self.timestamp),
+            attempts=self.attempts,
+            error_type=self.error_type,
+            error_message=self.message,
+            failures=self.failures,
+            group=group,
+            body=delivery.body or b"",
+            headers=delivery.headers,
+        )
 
     def failures_json(self) -> str:
         return msgspec.json.encode(self.failures).decode()

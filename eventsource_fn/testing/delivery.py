@@ -5,27 +5,30 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from .. import service
 from ..app.context import Context
 from ..app.errors import ConfigurationError, Failure
 from ..app.events import Event
+from ..app.signatures import Function
 from ..application import App, manifest_of
 from ..brokers import EMULATIONS
-from ..brokers.letters import DeadLetter
 from ..codec.emitting import Outbox
 from ..codec.encoding import NO_HEADERS
 from ..engine.threads import is_in_event_loop
-from ..engine.values import Verdict
-from ..service import stand_ins
+from ..engine.values import DeadLetter, Verdict
 from ..worker.emulated import EmulatedRunner
 from ..worker.runner import Observer, Options
 from ..worker.scheduler import WallClock
 from .bodies import Body, message_of
 
 FROM_LIFESPAN: Any = object()
+
+Overrides = Mapping[Function, Function] | None
 
 
 @dataclass
@@ -50,18 +53,29 @@ class _NeverDue(WallClock):
         await asyncio.Future()
 
 
-def deliver(app: App, *bodies: Body, state: Any = FROM_LIFESPAN, broker: str = "redis") -> Result:
+def deliver(
+    app: App,
+    *bodies: Body,
+    state: Any = FROM_LIFESPAN,
+    overrides: Overrides = None,
+    broker: str = "redis",
+) -> Result:
     """Deliver events or raw bodies on an emulated broker, retries included.
 
-    `state` stands in for the app's lifespan. Emitted events are collected, not delivered.
+    `state` stands in for the app's lifespan, and `overrides` maps providers to fakes.
+    Emitted events are collected, not delivered.
     """
     if is_in_event_loop():
         raise RuntimeError("in an async test, use `await deliver_async(...)`")
-    return asyncio.run(deliver_async(app, *bodies, state=state, broker=broker))
+    return asyncio.run(deliver_async(app, *bodies, state=state, overrides=overrides, broker=broker))
 
 
 async def deliver_async(
-    app: App, *bodies: Body, state: Any = FROM_LIFESPAN, broker: str = "redis"
+    app: App,
+    *bodies: Body,
+    state: Any = FROM_LIFESPAN,
+    overrides: Overrides = None,
+    broker: str = "redis",
 ) -> Result:
     """`deliver`, for async tests."""
     if broker not in EMULATIONS:
@@ -69,14 +83,22 @@ async def deliver_async(
     result = Result()
     options = Options(broker=broker, drain=True, sources=("test",))
     runner = EmulatedRunner(app, options, result, wall_clock=_NeverDue())
-    states = dict.fromkeys([None, *manifest_of(app).lifespans], state)
-    token = stand_ins.set(None if state is FROM_LIFESPAN else states)
-    try:
+    with standing_in(app, state, overrides):
         await runner.run([message_of(body) for body in bodies])
-    finally:
-        stand_ins.reset(token)
     result.dead_letters = runner.emulation.dead_letters
     return result
+
+
+@contextmanager
+def standing_in(app: App, state: Any, overrides: Overrides) -> Iterator[None]:
+    states = dict.fromkeys([None, *manifest_of(app).lifespans], state)
+    for_states = service.stand_ins.set(None if state is FROM_LIFESPAN else states)
+    for_providers = service.overrides.set(overrides)
+    try:
+        yield
+    finally:
+        service.stand_ins.reset(for_states)
+        service.overrides.reset(for_providers)
 
 
 def make_context(
@@ -91,5 +113,5 @@ def make_context(
     """For calling a handler directly. Afterwards, `ctx.emitted` lists what it emitted."""
     deadline = time.monotonic() + remaining
     return Context(
-        Outbox(event or Event(), ("test",)), attempt, message_id, headers, state, deadline
+        Outbox(event or Event(), ("test",)), "test", attempt, message_id, headers, state, deadline
     )

@@ -1,9 +1,10 @@
 """Checked by mypy in strict mode, where an ignore that is not needed is an error too."""
 
+from collections.abc import AsyncIterator, Awaitable, Callable
 from decimal import Decimal
-from typing import assert_type
+from typing import Annotated, assert_type
 
-from eventsource_fn import App, Context, Event, Tick
+from eventsource_fn import App, Context, Depends, Event, Tick
 
 
 class Placed(Event):
@@ -43,3 +44,18 @@ def misuse(ctx: Context) -> None:
     Placed(total="1")  # type: ignore[arg-type]
     Placed()  # type: ignore[call-arg]
     event.note = "frozen"  # type: ignore[misc]
+
+
+async def transaction(ctx: Context[list[int]]) -> AsyncIterator[int]:
+    yield assert_type(ctx.state[0], int)
+
+
+@app.handler
+def store(
+    event: Placed, db: Annotated[int, Depends(transaction)], again: int = Depends(transaction)
+) -> None: ...
+
+
+@app.middleware
+async def wrap(event: object, ctx: Context, call_next: Callable[[], Awaitable[None]]) -> None:
+    await call_next()

@@ -10,7 +10,7 @@ from itertools import islice
 
 from ...app.errors import BrokerError, ConfigurationError
 from ...app.text import one_line
-from ..letters import DeadLetter
+from ...engine.values import DeadLetter
 from ..port import DeadLetterBrowser, Settings
 from . import wire
 from .sender import SqsSender

@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from ...app.ids import derived_id
 from ...app.text import printable
 from ...codec.encoding import TRACE_HEADERS, Message
-from ...engine.values import Cause, Delivery, Source
-from ..letters import DeadLetter, as_text, cause_fields, read_letter, whole_number
+from ...engine.values import Cause, DeadLetter, Delivery, Source
+from ..letters import as_text, cause_fields, read_letter, whole_number
 
 Entry = dict[str, Any]
 Attributes = dict[str, dict[str, Any]]

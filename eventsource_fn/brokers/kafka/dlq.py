@@ -12,7 +12,8 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 from msgspec.structs import replace
 
 from ...app.text import one_line
-from ..letters import DeadLetter, whole_number
+from ...engine.values import DeadLetter
+from ..letters import whole_number
 from ..port import SEND_TIMEOUT, DeadLetterBrowser
 from . import wire
 from .sender import KafkaSender, stop

@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 import msgspec
 
 from ...codec.encoding import Message
-from ...engine.values import REPLAY_GROUP, Cause, Delivery, Source
-from ..letters import DeadLetter, as_text, cause_fields, read_letter, whole_number
+from ...engine.values import REPLAY_GROUP, Cause, DeadLetter, Delivery, Source
+from ..letters import as_text, cause_fields, read_letter, whole_number
 from ..port import Settings
 
 Headers = Sequence[tuple[str, bytes | None]]

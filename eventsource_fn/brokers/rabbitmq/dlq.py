@@ -12,7 +12,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...app.errors import BrokerError
-from ..letters import DeadLetter, whole_number
+from ...engine.values import DeadLetter
+from ..letters import whole_number
 from ..port import DeadLetterBrowser, Settings
 from . import wire
 from .link import Link, parcel_from

@@ -14,9 +14,8 @@ import msgspec
 from ...app.ids import derived_id
 from ...app.text import clip
 from ...codec.encoding import Message
-from ...engine.values import Cause, Delivery, Progress, Source
+from ...engine.values import Cause, DeadLetter, Delivery, Progress, Source
 from ..letters import (
-    DeadLetter,
     as_text,
     cause_fields,
     progress_in,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Sequence
 
-from ..letters import DeadLetter
+from ...engine.values import DeadLetter
 from ..port import DeadLetterBrowser
 from . import scripts, wire
 from .client import pairs

@@ -6,8 +6,8 @@ import json
 from datetime import UTC, datetime
 
 from ...codec.encoding import Message
-from ...engine.values import REPLAY_GROUP, Cause, Delivery, Source
-from ..letters import DeadLetter, as_text, cause_fields, read_letter
+from ...engine.values import REPLAY_GROUP, Cause, DeadLetter, Delivery, Source
+from ..letters import as_text, cause_fields, read_letter
 from ..port import Settings
 
 Fields = dict[bytes, bytes]

@@ -1,0 +1,83 @@
+"""Run a handler's providers, then the handler, and then the providers' exits."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from functools import partial
+from typing import Any
+
+from ..app.context import Context
+from ..app.signatures import Function, Given, Need, Provider
+from .calls import Call
+from .lease import Lease
+
+
+class Supply:
+    """For one call of a handler. All that is plain runs on one thread."""
+
+    def __init__(self, call: Call, event: object, context: Context) -> None:
+        self._call = call
+        self._values: dict[Given | Function, Any] = {Given.EVENT: event, Given.CONTEXT: context}
+        self._exits = AsyncExitStack()
+        self._thread = Lease(call)
+
+    async def run(self, needs: tuple[Need, ...]) -> None:
+        call = self._call
+        async with self._thread, self._exits:
+            try:
+                handler = await self._bound(call.handler.function, needs)
+                result = handler() if call.handler.is_async else await self._thread.run(handler)
+                if inspect.isawaitable(result):
+                    await result
+                call.raise_if_too_late()  # Or the exits would commit what is about to be retried.
+            except BaseException:
+                call.keep_variables()
+                raise
+
+    async def _bound(self, function: Function, needs: tuple[Need, ...]) -> Callable[[], Any]:
+        values = [(need.keyword, await self._value(need.source)) for need in needs]
+        by_position = [value for keyword, value in values if keyword is None]
+        return partial(function, *by_position, **{k: value for k, value in values if k})
+
+    async def _value(self, source: Given | Provider) -> Any:
+        if isinstance(source, Given):
+            return self._values[source]
+        if source.function not in self._values:
+            start = await self._bound(source.function, source.needs)
+            if source.has_exit:
+                value = await (self._enter if source.is_async else self._enter_on_thread)(start)
+            else:
+                value = await (start() if source.is_async else self._thread.run(start))
+            self._values[source.function] = value
+        return self._values[source.function]
+
+    # Neither exit returns what the generator says: catching an exception must not make a success.
+
+    async def _enter(self, start: Callable[[], Any]) -> Any:
+        made = start()
+        manager = asynccontextmanager(lambda: made)() if inspect.isasyncgen(made) else made
+        value = await manager.__aenter__()
+
+        @self._exits.push_async_exit
+        async def leave(*raised: Any) -> None:
+            await manager.__aexit__(*raised)
+
+        return value
+
+    async def _enter_on_thread(self, start: Callable[[], Any]) -> Any:
+        entered = ExitStack()
+
+        def enter() -> Any:
+            made = start()
+            return entered.enter_context(
+                contextmanager(lambda: made)() if inspect.isgenerator(made) else made
+            )
+
+        # First, since the thread goes on entering even if the call is cancelled meanwhile.
+        @self._exits.push_async_exit
+        async def leave(*raised: Any) -> None:
+            await self._thread.run(partial(entered.__exit__, *raised))
+
+        return await self._thread.run(enter)
