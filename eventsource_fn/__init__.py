@@ -11,6 +11,7 @@ from .app.errors import (
     ServiceError,
 )
 from .app.events import DomainEvent, Event, RawEvent, Tick
+from .app.models import as_event
 from .app.signatures import Depends
 from .application import App
 from .client.dead_letters import DeadLetters
@@ -39,4 +40,5 @@ __all__ = [
     "RawEvent",
     "ServiceError",
     "Tick",
+    "as_event",
 ]

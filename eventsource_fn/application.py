@@ -12,14 +12,15 @@ from msgspec.structs import replace
 
 from .app.context import Context
 from .app.errors import ConfigurationError
-from .app.events import Event, Tick, wire_name
+from .app.events import Event, Tick
 from .app.handlers import Dedupe, Handler, check_timeout, inspect_handler
 from .app.lifespan import Lifespan
 from .app.manifest import Manifest, Upcast
+from .app.models import carried, is_event_class, own_object, type_name
 from .app.policy import RetryPolicy
 from .app.routes import classes_of, routes_of
 from .app.signatures import Function, accepts, name_of, routine_of
-from .engine.values import DeadLetter
+from .engine.values import DeadLetter, Publish
 from .in_process import InProcess
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,7 +32,7 @@ H = TypeVar("H", bound=Callable[[DeadLetter], object])
 
 
 class CanPublish(Protocol):
-    async def publish(self, *events: Event) -> None: ...
+    async def publish(self, *events: Any) -> None: ...
 
 
 class App:
@@ -47,7 +48,7 @@ class App:
         lifespan: Any = None,
         type_field: str | None = None,
         id_field: str | None = None,
-        default_event: type[Event] | None = None,
+        default_event: type | None = None,
         dedupe_ttl: float = 14 * 24 * 3600,
         timeout: float = 900.0,
         outage_limit: float = 900.0,
@@ -60,8 +61,8 @@ class App:
             raise ConfigurationError(f"concurrency must be 1 or more, not {concurrency!r}")
         if not dedupe_ttl >= 1:
             raise ConfigurationError(f"dedupe_ttl must be 1 or more seconds, not {dedupe_ttl!r}")
-        if default_event is not None and not _is_event_class(default_event):
-            raise ConfigurationError("default_event must be a subclass of Event")
+        if default_event is not None and not _names_a_type(default_event):
+            raise ConfigurationError("default_event must be an event class")
         if on_unknown not in ("skip", "dead_letter"):
             raise ConfigurationError(f'on_unknown is "skip" or "dead_letter", not {on_unknown!r}')
         if not isinstance(ordered, bool):
@@ -163,13 +164,13 @@ class App:
         self._manifest = None
         return function
 
-    def upcast(self, event_type: str | type[Event]) -> Callable[[U], U]:
+    def upcast(self, event_type: str | type) -> Callable[[U], U]:
         """Turn each stored `dict` of this type into today's, before it is validated."""
-        if not isinstance(event_type, str) and not _is_event_class(event_type):
+        if not isinstance(event_type, str) and not _names_a_type(event_type):
             raise ConfigurationError(
                 'upcast takes the stored type, as in @app.upcast("OrderPlaced")'
             )
-        name = event_type if isinstance(event_type, str) else wire_name(event_type)
+        name = event_type if isinstance(event_type, str) else type_name(event_type)
 
         def register(function: U) -> U:
             if inspect.iscoroutinefunction(function) or not accepts(function, 1):
@@ -181,12 +182,12 @@ class App:
 
         return register
 
-    def ignore(self, *event_types: str | type[Event]) -> None:
+    def ignore(self, *event_types: str | type) -> None:
         """Skip these types, rather than fail them, where no handler takes them."""
         for each in event_types:
-            if not isinstance(each, str) and not _is_event_class(each):
+            if not isinstance(each, str) and not _names_a_type(each):
                 raise ConfigurationError(f"ignore takes type names or Event classes, not {each!r}")
-            self._ignored.add(each if isinstance(each, str) else wire_name(each))
+            self._ignored.add(each if isinstance(each, str) else type_name(each))
             self._manifest = None
 
     def include(self, other: App) -> None:
@@ -200,9 +201,11 @@ class App:
         self._manifest = None
         self._lifespans += [each for each in other._lifespans if each not in self._lifespans]
 
-    async def dispatch(self, event: Event, *, publisher: CanPublish | None = None) -> None:
+    async def dispatch(self, event: object, *, publisher: CanPublish | None = None) -> None:
         """Run every handler of `event` once; raise `HandlerDispatchError` if any failed."""
-        await self._in_process.dispatch(event, publisher.publish if publisher else None)
+        await self._in_process.dispatch(
+            carried(event), _publish_of(publisher) if publisher else None
+        )
 
     async def close(self) -> None:
         """Exit the lifespans that `dispatch` entered, rather than when the event loop ends."""
@@ -243,9 +246,15 @@ def manifest_of(app: App) -> Manifest:
     return app._manifest
 
 
+def _publish_of(publisher: CanPublish) -> Publish:
+    if getattr(publisher, "_keeps_envelopes", False):
+        return publisher.publish
+    return lambda *events: publisher.publish(*map(own_object, events))
+
+
 def _inside(middleware: list[Function], handler: Handler) -> Handler:
     return replace(handler, middleware=tuple(dict.fromkeys((*middleware, *handler.middleware))))
 
 
-def _is_event_class(value: object) -> bool:
-    return isinstance(value, type) and issubclass(value, Event) and value is not Event
+def _names_a_type(value: object) -> bool:
+    return is_event_class(value) and value is not Event

@@ -5,9 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast
 
 from .events import Event
+from .models import own_object
+
+E = TypeVar("E")
 
 if TYPE_CHECKING:
     # Only for type checkers, which bring it along: a default lets a bare `Context` pass.
@@ -25,7 +28,7 @@ class _Outbox(Protocol):
     @property
     def idempotency_key(self) -> str: ...
 
-    def add(self, event: Event) -> Event: ...
+    def add(self, event: object, /) -> Event: ...
 
 
 class Context(Generic[State]):
@@ -73,14 +76,14 @@ class Context(Generic[State]):
         return self._outbox.idempotency_key
 
     @property
-    def emitted(self) -> list[Event]:
+    def emitted(self) -> list[Any]:
         """The events that this handler has emitted so far."""
-        return list(self._outbox.events)
+        return [own_object(event) for event in self._outbox.events]
 
     def remaining(self) -> float:
         """Seconds until the handler's timeout or the function's deadline; `inf` with neither."""
         return max(self._deadline - time.monotonic(), 0.0)
 
-    def emit(self, event: Event) -> Event:
+    def emit(self, event: E) -> E:
         """Publish `event` once this handler has succeeded. Returns it with its final id."""
-        return self._outbox.add(event)
+        return cast(E, own_object(self._outbox.add(event)))

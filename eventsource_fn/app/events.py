@@ -139,10 +139,6 @@ def tick_of(job: str, scheduled_at: datetime) -> Tick:
     return Tick(event_id=event_id, occurred_at=instant, job=job, scheduled_at=scheduled_at)
 
 
-def is_event_class(value: object) -> bool:
-    return isinstance(value, type) and issubclass(value, Event)
-
-
 def wire_name(cls: type[Event]) -> str:
     return str(cls.__struct_config__.tag)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from .events import Event, RawEvent
+from .events import RawEvent
 from .handlers import Handler
 from .lifespan import Lifespan
 from .policy import RetryPolicy
@@ -29,7 +29,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     keeps_unknown: bool
     type_field: str | None
     id_field: str | None
-    default_event: type[Event] | None
+    default_event: type | None
     handlers: tuple[Handler, ...] = ()
     jobs: Mapping[str, Handler] = {}
     routes: Mapping[str, Route] = {}  # by the type's name on the wire

@@ -13,7 +13,8 @@ import msgspec
 
 from .context import Context
 from .errors import ConfigurationError
-from .events import Event, is_event_class
+from .events import Event
+from .models import is_event_class
 
 Function = Callable[..., Any]
 
@@ -67,7 +68,8 @@ class Reader(msgspec.Struct, frozen=True):
                 sources[-1] = Given.CONTEXT
         if not all(map(is_event_class, reader.event_classes)):
             raise ConfigurationError(
-                "annotate its first parameter with a subclass of Event, or a union of them"
+                "annotate its first parameter with a subclass of Event, a pydantic model, a "
+                "dataclass or a msgspec.Struct, or with a union of them"
                 + (f", not {getattr(annotation, '__name__', annotation)}" if annotation else "")
             )
         return reader.event_classes, _needs(parameters, sources)

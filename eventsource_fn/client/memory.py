@@ -1,6 +1,6 @@
 """A bus with no broker."""
 
-from ..app.events import Event
+from ..app.models import carried
 from ..application import App
 
 
@@ -10,6 +10,6 @@ class InMemoryEventBus:
     def __init__(self, app: App) -> None:
         self._app = app
 
-    async def publish(self, *events: Event) -> None:
+    async def publish(self, *events: object) -> None:
         """Returns when these events, and those that their handlers emit, have been handled."""
-        await self._app._in_process.publish(events)
+        await self._app._in_process.publish([carried(event) for event in events])

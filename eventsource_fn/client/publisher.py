@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from .. import brokers
 from ..app.events import Event
+from ..app.models import carried
 from ..brokers.port import Sender
 from ..codec.encoding import Message, encode
 from ..engine import telemetry
@@ -23,6 +24,10 @@ class Publisher:
     `with Publisher(url) as p: p.publish(event)`.
     """
 
+    _keeps_envelopes = (
+        True  # Other publishers get a user's object without the id that it was given.
+    )
+
     def __init__(self, url: str, *, prefix: str | None = None) -> None:
         self._settings = brokers.settings_for(url, prefix)
         brokers.check_sender(self._settings)
@@ -33,9 +38,9 @@ class Publisher:
     def __repr__(self) -> str:
         return f"Publisher({str(self._settings.address)!r})"
 
-    async def publish(self, *events: Event) -> None:
+    async def publish(self, *events: object) -> None:
         """Return once the broker has confirmed every event; raise `BrokerError` if it has not."""
-        await publish_with(self._connection(), *events)
+        await publish_with(self._connection(), *map(carried, events))
 
     async def close(self) -> None:
         sender, self._sender = self._sender, None
@@ -76,7 +81,7 @@ class BlockingPublisher:
     def __init__(self, publisher: Publisher) -> None:
         self._publisher = publisher
 
-    def publish(self, *events: Event) -> None:
+    def publish(self, *events: object) -> None:
         """Return once the broker has confirmed every event; raise `BrokerError` if it has not."""
         _block_on(lambda: self._publisher.publish(*events))
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Any
 
 import msgspec
 
@@ -12,12 +14,14 @@ from ..app.errors import DeserializationError, NoHandlerError, PermanentError
 from ..app.events import Event, RawEvent, Tick, wire_name
 from ..app.handlers import Handler
 from ..app.manifest import Manifest
+from ..app.models import Carried, type_name
 from ..app.routes import handlers_of
 from ..app.text import describe, one_line
 from .encoding import Message, encode, wrap
 from .envelopes import Content, Fields, text_of, unwrap
 from .lenient import respell
 from .limits import SAFE_BYTES, check_limits
+from .models import adapter_of
 from .structs import StructAdapter, union_decoder
 from .ticks import TickRequest, find_tick, job_of_schedule
 
@@ -37,6 +41,15 @@ class Decoded(msgspec.Struct, eq=False):
     error: Exception | None = None
     is_unhandled: bool = False  # its type has no handler in this app, ignored or not
 
+    def event_for(self, handler: Handler) -> Any:
+        event = self.event
+        if not isinstance(event, Carried):
+            return event
+        if not isinstance(event.model, handler.event_classes):  # It takes any `Event`.
+            return _raw(unwrap(encode(event).body, {})[0], self)
+        # Handlers run at once, and a user's class need not be frozen.
+        return copy.deepcopy(event.model) if len(self.handlers) > 1 else event.model
+
 
 class Decoder:
     """Its methods never raise: what cannot be decoded has an `error`."""
@@ -44,7 +57,10 @@ class Decoder:
     def __init__(self, manifest: Manifest) -> None:
         self._app = manifest
         self._routes = manifest.routes
-        self._adapters = {name: StructAdapter(route.cls) for name, route in self._routes.items()}
+        self._adapters = {
+            name: StructAdapter(it.cls) if issubclass(it.cls, Event) else adapter_of(it.cls)
+            for name, it in self._routes.items()
+        }
         self._wildcards = handlers_of(RawEvent, manifest.handlers)
         self._spellings = {_letters(n): n for n, route in self._routes.items() if route.handlers}
         is_standard = not manifest.type_field and not manifest.id_field
@@ -52,7 +68,10 @@ class Decoder:
         self._bare = {
             route.cls: route
             for name, route in self._routes.items()
-            if route.handlers and is_standard and name not in self._upcasts
+            if route.handlers
+            and is_standard
+            and issubclass(route.cls, Event)
+            and name not in self._upcasts
         }
         self._decode_bare = union_decoder(self._bare)
 
@@ -84,8 +103,11 @@ class Decoder:
         try:
             if isinstance(event, Tick):
                 return self._tick(event.job, event.scheduled_at, Content(b"", headers))
-            if not isinstance(event, route.cls) if route else event.event_type in self._upcasts:
-                # Another program's class for the same wire name, or one of the past.
+            # Another program's class for the same wire name, or one of the past.
+            is_foreign = (
+                not isinstance(event, route.cls) if route else event.event_type in self._upcasts
+            )
+            if is_foreign or isinstance(event, Carried):  # Its sender may change it later.
                 return self._read(unwrap(encode(event).body, headers)[0], event.event_id)
         except Exception as error:
             decoded.error = _undecodable(error)
@@ -148,7 +170,7 @@ class Decoder:
             return _raw(content, decoded)
         if content.fields is None:
             raise DeserializationError(f"{decoded.event_type} needs a JSON object as its body")
-        return adapter.build(content.fields, decoded.event_id, lambda: _time(content.time))
+        return adapter.build(content.fields, decoded.event_id, lambda: _sent_at(content))
 
     def _type_of(self, content: Content, fields: Fields) -> str:
         default = self._app.default_event
@@ -157,7 +179,7 @@ class Decoder:
             or text_of(fields, *(adapter.type_field for adapter in self._adapters.values()))
             or content.headers.get("event_type")
             or content.type
-            or (wire_name(default) if default else "")
+            or (type_name(default) if default else "")
         )
 
     def _no_type_hint(self, content: Content) -> str:
@@ -223,11 +245,13 @@ def _raw(content: Content, decoded: Decoded) -> RawEvent:
     return RawEvent(
         event_type=decoded.event_type,
         event_id=decoded.event_id,
-        occurred_at=_time(
-            text_of(content.fields or {}, "occurred_at", "occurredAt") or content.time
-        ),
+        occurred_at=_sent_at(content),
         data=msgspec.json.decode(content.body),
     )
+
+
+def _sent_at(content: Content) -> datetime:
+    return _time(text_of(content.fields or {}, "occurred_at", "occurredAt") or content.time)
 
 
 def _time(text: str | None) -> datetime:

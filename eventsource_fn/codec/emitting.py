@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import copy
+from typing import Any
+from uuid import UUID
+
 import msgspec
 from msgspec.structs import replace
 
 from ..app.events import DomainEvent, Event
 from ..app.ids import derived_id, is_default
+from ..app.models import Carried, carried, fields_of, own_object
 from .encoding import encode
+from .models import as_uuid
+from .pydantic_fields import encode_field, to_json
+
+_LINEAGE = {"aggregate_id", "correlation_id", "causation_id", "tenant_id"}
 
 
 class Outbox:
@@ -26,29 +35,71 @@ class Outbox:
     def idempotency_key(self) -> str:
         return derived_id(*self._identity, str(self.cause.event_id))
 
-    def add(self, event: Event) -> Event:
+    def add(self, given: object) -> Event:
         if not self._is_open:
             raise RuntimeError("ctx.emit was called after its handler had finished")
-        encode(event)  # A bad event is reported at the line that emitted it.
-        self.events.append(event := self._with_stable_ids(event))
+        encode(event := carried(given))  # A bad event is reported at the line that emitted it.
+        if isinstance(event, Carried):  # The handler may go on changing its object.
+            event = replace(event, model=copy.deepcopy(event.model))
+        parent = own_object(self.cause) if _has_lineage(self.cause) else None
+        if _has_lineage(event) and _is_default(event, "correlation_id"):
+            own = UUID(derived_id(self.cause.event_id))
+            event = _with(event, correlation_id=parent.correlation_id if parent else own)
+        event = self._with_stable_id(event)
+        # After the id, which stored dedupe records may hold, and which never depended on these.
+        if _has_lineage(event) and own_object(event).causation_id is None:
+            event = _with(event, causation_id=as_uuid(self.cause.event_id))
+        if _has_lineage(event) and parent and own_object(event).tenant_id is None:
+            event = _with(event, tenant_id=parent.tenant_id)
+        self.events.append(event)
         return event
 
     def close(self) -> tuple[Event, ...]:
         self._is_open = False
         return tuple(self.events)
 
-    def _with_stable_ids(self, event: Event) -> Event:
-        cause = self.cause
-        if isinstance(event, DomainEvent) and is_default(event.correlation_id):
-            if isinstance(cause, DomainEvent):
-                event = replace(event, correlation_id=cause.correlation_id)
-            else:
-                correlation = type(event.correlation_id)(derived_id(cause.event_id))
-                event = replace(event, correlation_id=correlation)
-        if not is_default(event.event_id) or event.event_id == cause.event_id:
+    def _with_stable_id(self, event: Event) -> Event:
+        if not _is_default(event, "event_id") or event.event_id == self.cause.event_id:
             return event
-        timeless = replace(event, event_id="", occurred_at=None)
-        content = derived_id(msgspec.json.encode(timeless, order="deterministic"))
+        content = derived_id(_timeless(event))
         # Two equal events from one run are two events.
         self._repeats[content] = repeat = self._repeats.get(content, 0) + 1
-        return replace(event, event_id=derived_id(self.idempotency_key, content, str(repeat)))
+        event_id = derived_id(self.idempotency_key, content, str(repeat))
+        if isinstance(event, Carried) and (own := getattr(event.model, "event_id", None)):
+            event = _with(event, event_id=type(own)(event_id))
+        return replace(event, event_id=event_id)
+
+
+def _has_lineage(event: Event) -> bool:
+    """Ours and eventsource-py's `DomainEvent`."""
+    if not isinstance(event, Carried):
+        return isinstance(event, DomainEvent)
+    model = event.model
+    has_fields = hasattr(model, "model_copy") and fields_of(type(model)).keys() >= _LINEAGE
+    return has_fields and isinstance(model.correlation_id, UUID)
+
+
+def _is_default(event: Event, name: str) -> bool:
+    """Whether it was made up at random, rather than chosen."""
+    if isinstance(event, Carried) and (own := getattr(event.model, name, None)) not in (None, ""):
+        # Only pydantic tells.
+        return isinstance(own, str | UUID) and name not in getattr(
+            event.model, "model_fields_set", [name]
+        )
+    return is_default(getattr(event, name))
+
+
+def _with(event: Event, **fields: Any) -> Event:
+    if isinstance(event, Carried):
+        return replace(event, model=event.model.model_copy(update=fields))
+    return replace(event, **fields)
+
+
+def _timeless(event: Event) -> bytes:
+    content: object = replace(event, event_id="", occurred_at=None)
+    if isinstance(event, Carried):
+        data, fields = msgspec.json.decode(to_json(event.model)), fields_of(type(event.model))
+        for name in fields.keys() & {"event_id", "occurred_at"}:
+            data.pop(fields[name].key, None)
+        content = event.event_type, data
+    return msgspec.json.encode(content, order="deterministic", enc_hook=encode_field)

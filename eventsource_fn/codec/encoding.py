@@ -11,9 +11,12 @@ from typing import Any
 import msgspec
 
 from ..app.errors import DeserializationError
-from ..app.events import DomainEvent, Event, RawEvent
+from ..app.events import DomainEvent, RawEvent
+from ..app.models import Carried, carried, own_object
 from ..app.text import clip
 from .limits import check_limits
+from .models import adapter_of
+from .pydantic_fields import decode_field, to_json
 
 NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 KEY_HEADER = "ordering_key"  # on brokers whose messages have no key of their own
@@ -49,25 +52,28 @@ class Message(msgspec.Struct, frozen=True):
         )
 
 
-def encode(event: Event) -> Message:
+def encode(given: object) -> Message:
     """Raises `ValueError` for an event that no consumer could decode."""
-    if not isinstance(event, Event):
-        raise TypeError(f"expected an Event, not {type(event).__name__}")
+    event = carried(given)
     try:
-        body = msgspec.json.encode(_flatten(event) if isinstance(event, RawEvent) else event)
+        if isinstance(event, Carried):
+            body = adapter_of(type(event.model)).write(event)
+        else:
+            body = to_json(_flatten(event) if isinstance(event, RawEvent) else event)
         check_limits(body)
-        if not isinstance(event, RawEvent):
+        if not isinstance(event, RawEvent | Carried):
             # Constructing a struct checks no types.
-            event = msgspec.json.decode(body, type=type(event), strict=False)
+            event = msgspec.json.decode(body, type=type(event), strict=False, dec_hook=decode_field)
     except (TypeError, NameError, ValueError, RecursionError, DeserializationError) as error:
         raise ValueError(f"cannot publish this {event.event_type}: {error}") from None
-    fields = {
+    fields: dict[str, object] = {
         "event_id": event.event_id,
         "event_type": event.event_type,
         "occurred_at": event.occurred_at.isoformat(),
     }
-    if isinstance(event, DomainEvent):
-        fields |= {name: getattr(event, name) for name in _DOMAIN_HEADERS}
+    own = own_object(event)
+    if isinstance(event, DomainEvent | Carried) and hasattr(own, "aggregate_id"):
+        fields |= {name: getattr(own, name, None) for name in _DOMAIN_HEADERS}
     key = event.ordering_key
     return Message(body, _headers(fields), None if key is None else str(key))
 

@@ -12,7 +12,9 @@ from msgspec.structs import force_setattr
 from ..app.errors import ConfigurationError
 from ..app.events import UNNAMED, Event, wire_field, wire_name
 from ..app.ids import default_id
+from ..app.models import is_pydantic
 from .lenient import respell
+from .pydantic_fields import decode_field
 
 
 class StructAdapter:
@@ -20,11 +22,7 @@ class StructAdapter:
         self._cls = cls
         self.type_field = str(cls.__struct_config__.tag_field)
         self.id_field = wire_field(cls, "event_id")
-        try:
-            self._decode = msgspec.json.Decoder(cls, strict=False).decode
-            _refuse_unknown_types(msgspec.inspect.type_info(cls), set())
-        except (TypeError, NameError) as error:
-            raise ConfigurationError(f"{cls.__name__} cannot be decoded: {error}") from None
+        self._decode = lenient_decoder(cls)
 
     def build(
         self, given: Mapping[str, msgspec.Raw], event_id: str, sent_at: Callable[[], datetime]
@@ -34,14 +32,28 @@ class StructAdapter:
         time_field = wire_field(cls, "occurred_at")
         if bytes(fields.get(time_field, b"null")) == b"null":
             fields[time_field] = sent_at()
-        body = msgspec.json.encode(fields)
-        try:
-            event = self._decode(body)
-        except msgspec.ValidationError:
-            event = self._decode(respell(body, cls))
+        event: Event = self._decode(msgspec.json.encode(fields))
         if not event.occurred_at.tzinfo:
             force_setattr(event, "occurred_at", event.occurred_at.replace(tzinfo=UTC))
         return event
+
+
+def lenient_decoder(cls: type) -> Callable[[bytes], Any]:
+    try:
+        strictly: Callable[[bytes], Any] = msgspec.json.Decoder(
+            cls, strict=False, dec_hook=decode_field
+        ).decode
+        _refuse_unknown_types(msgspec.inspect.type_info(cls), set())
+    except (TypeError, NameError) as error:
+        raise ConfigurationError(f"{cls.__name__} cannot be decoded: {error}") from None
+
+    def decode(body: bytes) -> Any:
+        try:
+            return strictly(body)
+        except msgspec.ValidationError:
+            return strictly(respell(body, cls))
+
+    return decode
 
 
 def union_decoder(classes: Iterable[type[Event]]) -> Callable[[bytes], Event]:
@@ -53,15 +65,19 @@ def union_decoder(classes: Iterable[type[Event]]) -> Callable[[bytes], Event]:
     for cls in ours:
         if cls.__struct_config__.tag_field == tag_field:
             union |= cls
-    return msgspec.json.Decoder(union, strict=False).decode
+    return msgspec.json.Decoder(union, strict=False, dec_hook=decode_field).decode
 
 
 def _refuse_unknown_types(info: object, seen: set[int]) -> None:
     """msgspec accepts any class as a field's type, and then refuses every value for it."""
-    if isinstance(info, msgspec.inspect.CustomType) and info.cls is not object:
+    if (
+        isinstance(info, msgspec.inspect.CustomType)
+        and info.cls is not object
+        and not is_pydantic(info.cls)
+    ):
         raise TypeError(
-            f"a field has the type {info.cls.__name__}; use a JSON type, a msgspec.Struct "
-            "or a dataclass"
+            f"a field has the type {info.cls.__name__}; use a JSON type, a msgspec.Struct, "
+            "a dataclass or a pydantic model"
         )
     if isinstance(info, tuple):
         for part in info:

@@ -110,7 +110,7 @@ class Invoker:
                 outbox, handler.name, call.attempt, call.message_id, decoded.headers, state, ends
             )
             try:
-                await run(call, (decoded.event, context))
+                await run(call, (decoded.event_for(handler), context))
             finally:
                 emitted = outbox.close()
             call.raise_if_cut_off()
@@ -151,7 +151,7 @@ class Invoker:
         app, handler, decoded = self._manifest.name, call.handler, call.decoded
         if not callable(handler.dedupe):
             return derived_id(app, handler.name, decoded.id_scope, decoded.event_id)
-        key = handler.dedupe(decoded.event)
+        key = handler.dedupe(decoded.event_for(handler))
         if key is None or key == "" or inspect.isawaitable(key):
             # Taken as a key, it would make every such event a duplicate of the first.
             raise ValueError(f"the dedupe function must return a key, not {key!r}")
@@ -162,7 +162,7 @@ def _with_event(handler: Handler, run: Run) -> Step:
     success = HandlerResult(handler.name)
 
     async def step(call: Call) -> HandlerResult:
-        await run(call, (call.decoded.event,))
+        await run(call, (call.decoded.event_for(handler),))
         return success
 
     return step

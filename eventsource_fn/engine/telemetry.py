@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 from ..app.errors import HandlerDispatchError
+from ..app.models import own_object
 from ..app.text import clip, describe
 from ..codec.decoding import Decoded
 from .calls import Call
@@ -220,6 +221,6 @@ def _event(decoded: Decoded) -> Attributes:
         "eventsource.event.id": clip(decoded.event_id, 200),
     }
     for field in ("id", "type"):
-        if value := getattr(decoded.event, f"aggregate_{field}", None):
+        if value := getattr(own_object(decoded.event), f"aggregate_{field}", None):
             attributes[f"eventsource.aggregate.{field}"] = clip(str(value), 200)
     return attributes

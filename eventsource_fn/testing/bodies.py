@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import msgspec
 
-from ..app.events import Event
+from ..app.models import is_event_class
 from ..codec.encoding import Message, encode, wrap
 
-Body = Event | Mapping[str, Any] | str | bytes
+Body = object  # an event of any class, a mapping, text or bytes
 
 
 def message_of(body: Body) -> Message:
-    if isinstance(body, Event):
+    if is_event_class(type(body)):
         return encode(body)
     if isinstance(body, Mapping):
         return wrap(msgspec.json.encode(body))

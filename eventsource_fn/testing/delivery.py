@@ -14,6 +14,7 @@ from .. import service
 from ..app.context import Context
 from ..app.errors import ConfigurationError, Failure
 from ..app.events import Event
+from ..app.models import carried, own_object
 from ..app.signatures import Function
 from ..application import App, manifest_of
 from ..brokers import EMULATIONS
@@ -36,7 +37,7 @@ class Result(Observer):
     """Everything that happened, over all attempts, in order."""
 
     outcomes: list[str] = field(default_factory=list)  # one per attempt: "retry", "acked", ...
-    emitted: list[Event] = field(default_factory=list)
+    emitted: list[Any] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)  # (handler name, exception)
     dead_letters: list[DeadLetter] = field(default_factory=list)
 
@@ -44,7 +45,7 @@ class Result(Observer):
         if verdict.is_only_a_wait:
             return
         self.outcomes.append(verdict.outcome.value)
-        self.emitted += verdict.emitted
+        self.emitted += map(own_object, verdict.emitted)
         self.failures += verdict.failures
 
 
@@ -102,7 +103,7 @@ def standing_in(app: App, state: Any, overrides: Overrides) -> Iterator[None]:
 
 
 def make_context(
-    event: Event | None = None,
+    event: object = None,
     *,
     state: Any = None,
     attempt: int = 1,
@@ -113,5 +114,11 @@ def make_context(
     """For calling a handler directly. Afterwards, `ctx.emitted` lists what it emitted."""
     deadline = time.monotonic() + remaining
     return Context(
-        Outbox(event or Event(), ("test",)), "test", attempt, message_id, headers, state, deadline
+        Outbox(carried(Event() if event is None else event), ("test",)),
+        "test",
+        attempt,
+        message_id,
+        headers,
+        state,
+        deadline,
     )

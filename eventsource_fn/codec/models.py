@@ -1,0 +1,92 @@
+"""Read and write users' own classes, each with its own library's validation."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+from uuid import UUID
+
+import msgspec
+from msgspec import Raw
+
+from ..app.errors import DeserializationError
+from ..app.events import Event
+from ..app.ids import derived_id
+from ..app.models import Carried, carry, fields_of, is_pydantic, type_name
+from ..app.text import one_line
+from .pydantic_fields import from_json, to_json
+from .structs import lenient_decoder
+
+_ENVELOPE = ("event_type", "event_id", "occurred_at")
+
+_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+class ModelAdapter:
+    def __init__(self, cls: type) -> None:
+        self._cls = cls
+        self._fields = fields = fields_of(cls)
+        self._decode = (
+            functools.partial(_validate, cls) if is_pydantic(cls) else lenient_decoder(cls)
+        )
+        self._keys = {name: fields[name].key if name in fields else name for name in _ENVELOPE}
+        # A class may forbid unknown keys, or keep them.
+        self._left_out = set(_ENVELOPE) - {field.key for field in fields.values()}
+        tag_field = cls.__struct_config__.tag_field if issubclass(cls, msgspec.Struct) else None
+        self.type_field = tag_field or self._keys["event_type"]
+        self.id_field = self._keys["event_id"]
+
+    def build(
+        self, given: Mapping[str, Raw], event_id: str, sent_at: Callable[[], datetime]
+    ) -> Event:
+        fields: dict[str, Any] = {k: v for k, v in given.items() if k not in self._left_out}
+        # A default of the class's own would differ from one attempt to the next.
+        if self._lacks(given, "event_id", "uuid"):
+            fields[self.id_field] = as_uuid(event_id)
+        elif self._lacks(given, "event_id", "str"):
+            fields[self.id_field] = event_id
+        if self._lacks(given, "occurred_at", "datetime"):
+            fields[self._keys["occurred_at"]] = sent_at()
+        return carry(self._decode(msgspec.json.encode(fields)), event_id, sent_at)
+
+    def write(self, event: Carried) -> bytes:
+        """Raises unless a consumer would get the same data back."""
+        fields: dict[str, Any] = _decode_fields(to_json(event.model))
+        if (own := getattr(event.model, "event_type", None)) and own != event.event_type:
+            raise ValueError(
+                f"its event_type is {own!r}, but its class stands for {type_name(self._cls)!r}"
+            )
+        envelope = {self._keys[name]: getattr(event, name) for name in _ENVELOPE}
+        own_fields = {k: v for k, v in fields.items() if k not in envelope or _is_set(v)}
+        body = msgspec.json.encode({**envelope, **own_fields})
+        self.build(_decode_fields(body), event.event_id, lambda: event.occurred_at)
+        return body
+
+    def _lacks(self, given: Mapping[str, Raw], name: str, kind: str) -> bool:
+        field = self._fields.get(name)
+        return bool(
+            field and kind in field.annotation.lower() and not _is_set(given.get(field.key))
+        )
+
+
+adapter_of: Callable[[Any], ModelAdapter] = functools.lru_cache(maxsize=4096)(ModelAdapter)
+
+
+def as_uuid(event_id: str) -> UUID:
+    with suppress(ValueError):
+        return UUID(event_id)
+    return UUID(derived_id(event_id))
+
+
+def _is_set(value: Raw | None) -> bool:
+    return value is not None and bytes(value) not in (b"null", b'""')
+
+
+def _validate(cls: type, body: bytes) -> object:
+    try:
+        return from_json(cls, body)
+    except ValueError as error:
+        raise DeserializationError(one_line(str(error), 500)) from None
