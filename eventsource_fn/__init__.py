@@ -8,6 +8,7 @@ from .app.errors import (
     HandlerDispatchError,
     NoHandlerError,
     PermanentError,
+    RetryLater,
     ServiceError,
 )
 from .app.events import DomainEvent, Event, RawEvent, Tick
@@ -38,6 +39,7 @@ __all__ = [
     "PermanentError",
     "Publisher",
     "RawEvent",
+    "RetryLater",
     "ServiceError",
     "Tick",
     "as_event",

@@ -42,8 +42,9 @@ class App:
         self,
         name: str,
         *,
-        max_retries: int = 3,
-        retry_delay: float = 1.0,
+        max_retries: int | None = None,
+        retry_delay: float | None = None,
+        max_postponements: int = 100,
         concurrency: int = 32,
         lifespan: Any = None,
         type_field: str | None = None,
@@ -69,9 +70,12 @@ class App:
             raise ConfigurationError(f"ordered must be True or False, not {ordered!r}")
         check_timeout(timeout)
         self.name = name
+        self._own_policy = _policy_fields(max_retries, retry_delay)
         self._settings = Manifest(
             name=name,
-            policy=RetryPolicy(max_retries, retry_delay, outage_limit),
+            policy=RetryPolicy(
+                outage_limit=outage_limit, max_postponements=max_postponements, **self._own_policy
+            ),
             timeout=timeout,
             ordered=ordered,
             keeps_unknown=on_unknown == "dead_letter",
@@ -99,7 +103,18 @@ class App:
 
     @overload
     def handler(
-        self, /, *, name: str | None = None, timeout: float | None = None, dedupe: Dedupe = False
+        self,
+        /,
+        *,
+        name: str | None = None,
+        timeout: float | None = None,
+        dedupe: Dedupe = False,
+        max_retries: int | None = None,
+        retry_delay: float | None = None,
+        concurrency: int | None = None,
+        rate: str | None = None,
+        batch: int | None = None,
+        batch_wait: float = 0,
     ) -> Callable[[F], F]: ...
 
     def handler(
@@ -110,13 +125,32 @@ class App:
         name: str | None = None,
         timeout: float | None = None,
         dedupe: Dedupe = False,
+        max_retries: int | None = None,
+        retry_delay: float | None = None,
+        concurrency: int | None = None,
+        rate: str | None = None,
+        batch: int | None = None,
+        batch_wait: float = 0,
     ) -> F | Callable[[F], F]:
         """Subscribe a function to the events that its first parameter is annotated with."""
         scope = sys._getframe(1).f_locals
 
         def register(function: F) -> F:
             seconds = self._settings.timeout if timeout is None else timeout
-            self._add(inspect_handler(function, name, seconds, dedupe, scope))
+            self._add(
+                inspect_handler(
+                    function,
+                    name,
+                    seconds,
+                    dedupe,
+                    scope,
+                    policy=_policy_fields(max_retries, retry_delay),
+                    concurrency=concurrency,
+                    rate=rate,
+                    batch=batch,
+                    batch_wait=batch_wait,
+                )
+            )
             return function
 
         return register if function is None else register(function)
@@ -139,7 +173,7 @@ class App:
         def register(function: F) -> F:
             seconds = math.inf if timeout is None else timeout
             job = inspect_handler(function, name, seconds, dedupe, scope)
-            if job.event_classes != (Tick,):
+            if job.event_classes != (Tick,) or job.batch:
                 raise ConfigurationError(f"job {job.name}: annotate its first parameter with Tick")
             self._add(replace(job, schedule=schedule))
             return function
@@ -193,7 +227,8 @@ class App:
     def include(self, other: App) -> None:
         """Take on all that is registered with `other` now."""
         for handler in list(other._handlers.values()):
-            self._add(_inside(other._middleware, handler))
+            policy = {**other._own_policy, **handler.policy}
+            self._add(replace(_inside(other._middleware, handler), policy=policy))
         self._dead_letter_hooks += other._dead_letter_hooks
         for name, functions in other._upcasts.items():
             self._add_upcasts(name, *functions)
@@ -235,6 +270,10 @@ def manifest_of(app: App) -> Manifest:
         handlers = tuple(each for each in wrapped if not each.schedule)
         app._manifest = replace(
             app._settings,
+            policy=replace(
+                app._settings.policy,
+                of_handlers={it.name: it.policy for it in wrapped if it.policy},
+            ),
             handlers=handlers,
             jobs={each.name: each for each in wrapped if each.schedule},
             routes=routes_of(handlers, app._settings.default_event),
@@ -250,6 +289,11 @@ def _publish_of(publisher: CanPublish) -> Publish:
     if getattr(publisher, "_keeps_envelopes", False):
         return publisher.publish
     return lambda *events: publisher.publish(*map(own_object, events))
+
+
+def _policy_fields(max_retries: int | None, retry_delay: float | None) -> dict[str, Any]:
+    given = {"max_retries": max_retries, "retry_delay": retry_delay}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _inside(middleware: list[Function], handler: Handler) -> Handler:

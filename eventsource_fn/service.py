@@ -21,6 +21,7 @@ from .codec.decoding import Decoder
 from .engine.attempts import Crew
 from .engine.clock import Clock
 from .engine.dedupe import DedupeStore
+from .engine.gates import Gate
 from .engine.intake import Intake
 from .engine.invoke import Invoker
 from .engine.lanes import Lanes
@@ -39,6 +40,7 @@ stand_ins: ContextVar[States | None] = ContextVar("eventsource_fn_stand_ins", de
 overrides: ContextVar[Mapping[Function, Function] | None] = ContextVar(
     "eventsource_fn_overrides", default=None
 )
+keeps_rates = ContextVar("eventsource_fn_keeps_rates", default=True)  # not in a test
 
 
 class Service:
@@ -94,8 +96,13 @@ class Service:
                 states[lifespan] = await lifespan.enter(self._lose_lifespan)
         await self.raise_failure()
         invoker = Invoker(manifest, states, overrides.get() or {}, store, self.watchdog, self.tasks)
-        crew = Crew(invoker, self._lanes, self.watchdog, self._outages, self.tasks)
-        self._parts = Parts(manifest, decoder, crew, self._clock)
+        gates = {
+            it.name: Gate(it, self.tasks, keeps_rates.get())
+            for it in manifest.handlers
+            if it.concurrency or it.rate
+        }
+        crew = Crew(invoker, self._lanes, self.watchdog, self._outages, self.tasks, gates)
+        self._parts = Parts(manifest, decoder, crew, self._clock, _admission_of(manifest))
         self.manifest = manifest
 
     def submit(self, intake: Intake, deliveries: Iterable[Delivery]) -> list[Lifecycle]:
@@ -159,3 +166,11 @@ class Service:
             self._parts.is_stopping = True
         for intake in list(self._intakes):
             intake.hold_all(even_if_running=even_if_running)
+
+
+def _admission_of(manifest: Manifest) -> Any:
+    if not any(it.batch or it.concurrency or it.rate for it in manifest.handlers):
+        return None
+    from .engine.admission import Admission  # Only the apps that need it pay for importing it.
+
+    return Admission

@@ -38,7 +38,18 @@ class Context(Generic[State]):
     what the app's lifespan yielded.
     """
 
-    __slots__ = ("_deadline", "_outbox", "attempt", "handler", "headers", "message_id", "state")
+    __slots__ = (
+        "_deadline",
+        "_outbox",
+        "attempt",
+        "handler",
+        "headers",
+        "message_id",
+        "platform",
+        "replayed",
+        "source",
+        "state",
+    )
 
     def __init__(
         self,
@@ -49,12 +60,19 @@ class Context(Generic[State]):
         headers: Mapping[str, str],
         state: State,
         deadline: float,
+        *,
+        source: str = "",
+        replayed: bool = False,
+        platform: Any = None,
     ) -> None:
         self.handler = handler
         self.attempt = attempt
         self.message_id = message_id
         self.headers = headers
         self.state = state
+        self.source = source
+        self.replayed = replayed
+        self.platform = platform
         self._outbox = outbox
         self._deadline = deadline
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from typing import Any
 
 from .text import describe, one_line
@@ -18,6 +20,20 @@ _SUMMARY_BYTES = 1000
 
 class PermanentError(Exception):
     """Raise this from a handler when trying again cannot help."""
+
+
+class RetryLater(Exception):  # noqa: N818
+    """Raise this to have the event back after so many seconds, with no attempt used."""
+
+    def __init__(self, after: float | timedelta) -> None:
+        seconds = after.total_seconds() if isinstance(after, timedelta) else float(after)
+        if not math.isfinite(seconds):
+            raise ValueError(f"RetryLater takes a number of seconds or a timedelta, not {after!r}")
+        self.after = max(seconds, 0.0)
+        super().__init__(self.after)
+
+    def __str__(self) -> str:
+        return f"asked to be retried in {self.after:g} s"
 
 
 class DeserializationError(PermanentError):
@@ -105,6 +121,13 @@ class HandlerDispatchError(ExceptionGroup[Exception]):
 def is_permanent(error: Exception) -> bool:
     """True also for a task group in which every task failed permanently."""
     return all(isinstance(leaf, PermanentError) for leaf in leaves_of(error))
+
+
+def asked_delay(error: Exception) -> float | None:
+    """For a `RetryLater`, or a task group in which every task raised one."""
+    leaves = leaves_of(error)
+    delays = [leaf.after for leaf in leaves if isinstance(leaf, RetryLater)]
+    return max(delays) if len(delays) == len(leaves) else None
 
 
 def leaves_of(error: Exception) -> list[Exception]:

@@ -10,15 +10,18 @@ import msgspec
 
 from .errors import ConfigurationError
 from .lifespan import Lifespan
+from .policy import RetryPolicy
 from .signatures import Function, Need, Reader, name_of, routine_of
 
 if TYPE_CHECKING:
     from .schedules import Schedule
 
+_SECONDS = {"s": 1.0, "m": 60.0, "h": 3600.0}
+
 Dedupe = bool | Callable[[Any], object]
 
 
-class Handler(msgspec.Struct, frozen=True, kw_only=True):
+class Handler(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     name: str
     function: Callable[..., Any]
     event_classes: tuple[type, ...]
@@ -26,6 +29,11 @@ class Handler(msgspec.Struct, frozen=True, kw_only=True):
     is_async: bool
     timeout: float  # inf for none
     dedupe: Dedupe
+    policy: Mapping[str, Any] = {}  # the fields of a `RetryPolicy` that it has set for itself
+    concurrency: int | None = None
+    rate: tuple[int, float] | None = None  # so many calls in so many seconds
+    batch: int = 0  # the most events in a call, if it takes a list
+    batch_wait: float = 0.0
     middleware: tuple[Function, ...] = ()  # outermost first
     lifespan: Lifespan | None = None
     schedule: Schedule | None = None
@@ -37,6 +45,7 @@ def inspect_handler(
     timeout: float,
     dedupe: Dedupe,
     scope: Mapping[str, Any],
+    **options: Any,
 ) -> Handler:
     """`scope` resolves annotations that name classes local to the registering function."""
     if not callable(function) or isinstance(function, type):
@@ -51,7 +60,8 @@ def inspect_handler(
         check_timeout(timeout)
         if not isinstance(dedupe, bool) and not callable(dedupe):
             raise ConfigurationError("dedupe must be True or a function of the event")
-        classes, needs = Reader(scope).handler(function)
+        classes, is_list, needs = Reader(scope).handler(function)
+        options = _checked(options, is_list)
     except ConfigurationError as error:
         raise ConfigurationError(f"handler {name}: {error}") from None
     return Handler(
@@ -62,7 +72,30 @@ def inspect_handler(
         is_async=inspect.iscoroutinefunction(plain),
         timeout=timeout,
         dedupe=dedupe,
+        **options,
     )
+
+
+def _checked(options: dict[str, Any], is_list: bool) -> dict[str, Any]:
+    options = {name: value for name, value in options.items() if value is not None}
+    RetryPolicy(**options.get("policy", {}))
+    if is_list:
+        options.setdefault("batch", 100)
+    elif "batch" in options or options.get("batch_wait"):
+        raise ConfigurationError("batch and batch_wait are for a first parameter of list[...]")
+    for name in ("concurrency", "batch"):
+        if type(value := options.get(name, 1)) is not int or value < 1:
+            raise ConfigurationError(f"{name} must be 1 or more, not {value!r}")
+    if not isinstance(wait := options.get("batch_wait", 0), int | float) or not 0 <= wait <= 300:
+        raise ConfigurationError(f"batch_wait must be from 0 to 300 seconds, not {wait!r}")
+    if "rate" in options:
+        count, _, unit = str(options["rate"]).partition("/")
+        if not count.isdecimal() or not int(count) or unit not in _SECONDS:
+            raise ConfigurationError(
+                f'rate is as "5/s", "100/m" or "1000/h", not {options["rate"]!r}'
+            )
+        options["rate"] = int(count), _SECONDS[unit]
+    return options
 
 
 def check_timeout(timeout: object) -> None:

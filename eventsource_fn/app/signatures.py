@@ -52,13 +52,14 @@ class Reader(msgspec.Struct, frozen=True):
     event_classes: tuple[type, ...] = ()  # the handler's
     path: tuple[Function, ...] = ()  # the providers that lead here
 
-    def handler(self, function: Function) -> tuple[tuple[type, ...], tuple[Need, ...]]:
-        """The classes of the events that it takes, and all that it needs."""
+    def handler(self, function: Function) -> tuple[tuple[type, ...], bool, tuple[Need, ...]]:
+        """The classes of the events that it takes, whether in a list, and all that it needs."""
         parameters = _parameters(function)
         if not parameters or parameters[0].kind is inspect.Parameter.KEYWORD_ONLY:
             raise ConfigurationError(_PARAMETERS)
         first, *others = parameters
-        reader = Reader(self.scope, alternatives(annotation := self._hint(function, first)))
+        annotation, is_list = _without_list(self._hint(function, first))
+        reader = Reader(self.scope, alternatives(annotation))
         sources: list[Given | Provider | None] = [Given.EVENT]
         for place, each in enumerate(others):
             sources.append(reader._source(function, each))
@@ -72,7 +73,7 @@ class Reader(msgspec.Struct, frozen=True):
                 "dataclass or a msgspec.Struct, or with a union of them"
                 + (f", not {getattr(annotation, '__name__', annotation)}" if annotation else "")
             )
-        return reader.event_classes, _needs(parameters, sources)
+        return reader.event_classes, is_list, _needs(parameters, sources)
 
     def provider(self, function: Function) -> Provider:
         if not callable(function):
@@ -111,7 +112,7 @@ class Reader(msgspec.Struct, frozen=True):
     def _event(self, function: Function, parameter: inspect.Parameter) -> Given | None:
         if parameter.default is not parameter.empty:
             return None
-        classes = alternatives(self._hint(function, parameter))
+        classes = alternatives(_without_list(self._hint(function, parameter))[0])
         if not all(map(is_event_class, classes)):
             if parameter.name == "event":
                 return Given.EVENT
@@ -191,6 +192,12 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
         return tuple(each for part in typing.get_args(annotation) for each in alternatives(part))
     return (annotation,)
+
+
+def _without_list(annotation: Any) -> tuple[Any, bool]:
+    first, *others = alternatives(annotation)
+    is_list = typing.get_origin(first) is list and not others
+    return (typing.get_args(first)[0] if is_list else annotation), is_list
 
 
 def _metadata(annotation: Any) -> tuple[object, ...]:

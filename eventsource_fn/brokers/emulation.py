@@ -72,8 +72,9 @@ class Emulation(Consumer):
 
         del self.unacked[old]
         self._waiting += 1
-        # A postponed message waits for something real, so its wait is not skipped.
-        (self.real_clock if new.progress.postponements else self.clock).call_later(delay, arrive)
+        # Unless its handler has named the time, a postponed message waits for something real.
+        is_real = new.progress.postponements and new.progress.asked == old.progress.asked
+        (self.real_clock if is_real else self.clock).call_later(delay, arrive)
 
     def next_number(self) -> int:
         return next(self._numbers)

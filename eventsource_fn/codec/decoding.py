@@ -40,6 +40,12 @@ class Decoded(msgspec.Struct, eq=False):
     id_scope: str = ""
     error: Exception | None = None
     is_unhandled: bool = False  # its type has no handler in this app, ignored or not
+    parts: tuple[Decoded, ...] = ()  # if it stands for a batch
+
+    def argument_for(self, handler: Handler) -> Any:
+        if handler.batch:
+            return [part.event_for(handler) for part in self.parts or [self]]
+        return self.event_for(handler)
 
     def event_for(self, handler: Handler) -> Any:
         event = self.event
@@ -47,8 +53,9 @@ class Decoded(msgspec.Struct, eq=False):
             return event
         if not isinstance(event.model, handler.event_classes):  # It takes any `Event`.
             return _raw(unwrap(encode(event).body, {})[0], self)
-        # Handlers run at once, and a user's class need not be frozen.
-        return copy.deepcopy(event.model) if len(self.handlers) > 1 else event.model
+        # A user's class need not be frozen, handlers run at once, and a batch may run again.
+        is_shared = len(self.handlers) > 1 or handler.batch
+        return copy.deepcopy(event.model) if is_shared else event.model
 
 
 class Decoder:

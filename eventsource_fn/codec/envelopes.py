@@ -5,7 +5,7 @@ from __future__ import annotations
 import binascii
 import codecs
 from base64 import b64decode
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -133,7 +133,15 @@ def _open_cloudevent(outer: Content, fields: Fields) -> Content:
     else:
         body = _payload(fields.get("data"))
     attributes = {name: text_of(fields, name) for name in ("type", "id", "time", "source")}
-    return _as_cloudevent(replace(outer, body=body, headers=_traced(outer, fields)), attributes)
+    # Under the names that they have in binary mode.
+    headers = _traced(outer, fields) | _texts(
+        fields, fields.keys() - {"data", "data_base64"}, "ce-"
+    )
+    return _as_cloudevent(replace(outer, body=body, headers=headers), attributes)
+
+
+def _texts(fields: Fields, names: Iterable[str], prefix: str = "") -> dict[str, str]:
+    return {prefix + name: text for name in names if (text := text_of(fields, name))}
 
 
 def _traced(content: Content, fields: Fields) -> dict[str, str]:
@@ -170,7 +178,9 @@ def _open_eventbridge(outer: Content, fields: Fields) -> Content:
     inner = replace(
         outer,
         body=body,
-        headers=_traced(outer, detail),  # EventBridge has no headers to carry a trace in.
+        # EventBridge has no headers, so a trace travels in the detail.
+        headers=_traced(outer, detail)
+        | _texts(fields, ("source", "detail-type", "account", "region")),
         type=text_of(fields, "detail-type"),
         id=text_of(fields, "id") or outer.id,
         time=text_of(fields, "time"),
@@ -187,6 +197,7 @@ def _open_sns(outer: Content, fields: Fields) -> Content:
     inner = replace(
         outer,
         body=_value(fields, "Message").encode(),
+        headers={**outer.headers, **_texts(fields, ("Subject", "TopicArn"))},
         id=text_of(fields, "MessageId") or outer.id,
         time=text_of(fields, "Timestamp"),
     )

@@ -68,7 +68,7 @@ def _partial_responses(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
 
 
 def _redrive(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
-    queue, attempts = queue_of(trigger), app.policy.max_retries + 1
+    queue, attempts = queue_of(trigger), app.policy.most_retries + 1
     if queue.redrive_target is None:
         yield Finding(
             "loss",

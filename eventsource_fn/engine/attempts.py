@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Mapping
 from typing import Any
 
 import msgspec
@@ -15,6 +15,7 @@ from ..app.text import one_line
 from ..codec.decoding import Decoded
 from .calls import Call, log_failure
 from .decide import Attempt, failures_of
+from .gates import Gate
 from .intake import Intake
 from .invoke import Invoker
 from .lanes import Lanes
@@ -38,6 +39,7 @@ class Crew(msgspec.Struct):
     watchdog: Watchdog
     outages: Outages
     tasks: Tasks
+    gates: Mapping[str, Gate]  # by handler
     noted_types: set[tuple[str, bool]] = set()
 
 
@@ -99,8 +101,8 @@ class Run(msgspec.Struct, eq=False):
                     self._fail(self._place, handler.name, NotYetError("not run, since it is down"))
                     continue
                 call = Call(
-                    *(handler, decoded, self.delivery.id, self.key, attempt.number),
-                    *(intake.deadline, intake.outlets.publish, self._give_up),
+                    *(handler, decoded, self.delivery, self.key, attempt.number),
+                    *(intake, self._give_up),
                 )
                 self._calls[call] = None
         if not self._calls:
@@ -119,7 +121,7 @@ class Run(msgspec.Struct, eq=False):
             if crew.lanes.is_burst_over(call.started):
                 await crew.lanes.next_burst()
                 call.started = time.monotonic()
-            if call.started > call.deadline:
+            if call.started > self.intake.deadline:
                 self.give_back()
             if call not in self._calls:
                 return

@@ -15,13 +15,14 @@ from typing import Any
 
 import msgspec
 
-from ..app.errors import NO_HANDLER, HandlerAbortedError
+from ..app.errors import NO_HANDLER, HandlerAbortedError, asked_delay
 from ..app.handlers import Handler
 from ..app.text import describe, one_line
 from ..codec.decoding import Decoded
+from .intake import Intake
 from .tasks import Task
 from .threads import ThreadCall
-from .values import HandlerResult, Publish
+from .values import Delivery, HandlerResult
 
 log = logging.getLogger("eventsource_fn.handlers")
 
@@ -29,17 +30,16 @@ log = logging.getLogger("eventsource_fn.handlers")
 class Call(msgspec.Struct, eq=False):
     handler: Handler
     decoded: Decoded
-    message_id: str
+    delivery: Delivery
     key: Hashable | None
     attempt: int
-    deadline: float  # the function's; like the other times here, on time.monotonic()
-    publish: Publish | None
+    intake: Intake
     # Takes a result in place of the one that the task owes. None once nobody waits for a result.
     on_result: Callable[[Call, HandlerResult], None] | None
     serial: int = msgspec.field(default_factory=itertools.count().__next__)
     task: Task | None = None
     thread: ThreadCall | None = None
-    started: float = 0.0
+    started: float = 0.0  # like the other times here, on time.monotonic()
     ends: float = math.inf
     has_timed_out: bool = False
     awaited_since: float = 0.0  # as a straggler
@@ -113,6 +113,8 @@ Run = Callable[[Call, tuple[Any, ...]], Awaitable[object]]  # the function, give
 
 def log_failure(name: str, error: Exception, decoded: Decoded, attempt: int) -> None:
     event_type, event_id = one_line(decoded.event_type), one_line(decoded.event_id)
+    if (delay := asked_delay(error)) is not None:
+        return log.info("%s asks for %s %s again in %g s", name, event_type, event_id, delay)
     log.error(
         "%s failed on %s %s, attempt %d: %s",
         *(name, event_type or "(no type)", event_id, attempt, describe(error)),

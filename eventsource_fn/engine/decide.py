@@ -14,6 +14,7 @@ from ..app.errors import (
     NoHandlerError,
     NotYetError,
     StoreUnreachableError,
+    asked_delay,
     is_permanent,
 )
 from ..app.policy import NO_RETRIES, RetryPolicy, backoff
@@ -67,6 +68,7 @@ class Attempt(msgspec.Struct):
     number: int = 1
     in_place: bool = False  # a retry would be the engine's own, rather than the source's
     postponements: int = 0
+    asked: int = 0
     seconds_left: float = math.inf
     names_a_type: bool = True
     is_revoked: bool = False
@@ -82,6 +84,8 @@ class Decision(msgspec.Struct, frozen=True):
     outcome: Outcome
     delay: float = 0.0
     is_in_place: bool = False  # the message stays in hand, and keeps its key, during the delay
+    is_asked: bool = False  # by a `RetryLater`
+    is_timed: bool = False
 
 
 ACK, SKIP, HOLD = Decision(Outcome.ACKED), Decision(Outcome.SKIPPED), Decision(Outcome.HELD)
@@ -93,24 +97,49 @@ def decide(results: Iterable[HandlerResult], attempt: Attempt, rules: Rules) -> 
         return ACK if any(result.handler != NO_HANDLER for result in results) else SKIP
     if attempt.is_revoked:
         return HOLD
-    policy, errors = rules.policy, [error for _, error in failures]
-    retry = Decision(Outcome.RETRY, policy.delay_after(attempt.number))
-    if all(_is_excused(*failure, attempt) for failure in failures):
-        return _without_blame(errors, retry, attempt, rules)
+    errors = [error for _, error in failures]
+    policies = [rules.policy.of(handler) for handler, _ in failures]
+    with_retries = [
+        policy
+        for policy, error in zip(policies, errors, strict=True)
+        if attempt.number <= policy.max_retries and not is_permanent(error)
+    ]
+    asked = [delay for delay in map(asked_delay, errors) if delay is not None]
+    delay = max(policy.delay_after(attempt.number) for policy in with_retries or policies)
+    retry = Decision(Outcome.RETRY, max([delay, *asked]))
+    if all(_is_excused(*failure, attempt, rules) for failure in failures):
+        if asked and _may_ask(attempt, rules):
+            return _as_asked(max(asked), attempt, rules)
+        return _without_blame(errors, retry, bool(with_retries), attempt, rules)
     if rules.source.refuses_untyped and not attempt.names_a_type:
         return retry
-    is_last = attempt.number > policy.max_retries or all(map(is_permanent, errors))
-    if is_last and rules.last_resort is not Outcome.RETRY:
+    if not with_retries and rules.last_resort is not Outcome.RETRY:
         return Decision(rules.last_resort)
     if not attempt.in_place:
-        return retry
+        return Decision(Outcome.RETRY, retry.delay, is_timed=True)
     # The waits shrink so that all attempts fit into what is left of an invocation.
-    waits_left = max(policy.max_retries + 1 - attempt.number, 1)
+    waits_left = max(max(it.max_retries for it in policies) + 1 - attempt.number, 1)
     share = max(attempt.seconds_left / (waits_left + 1), 0)
     return Decision(Outcome.RETRY, min(retry.delay, share), True)
 
 
-def _is_excused(handler: str, error: Exception, attempt: Attempt) -> bool:
+def _may_ask(attempt: Attempt, rules: Rules) -> bool:
+    # A function keeps no count of its own, but each postponement is one more delivery.
+    return (
+        attempt.asked if rules.is_worker else attempt.number - 1
+    ) < rules.policy.max_postponements
+
+
+def _as_asked(delay: float, attempt: Attempt, rules: Rules) -> Decision:
+    if not rules.is_worker:
+        return Decision(Outcome.RETRY, delay, is_timed=True)
+    in_hand = attempt.in_place or not rules.source.remembers
+    return Decision(Outcome.POSTPONED, delay, in_hand, is_asked=True)
+
+
+def _is_excused(handler: str, error: Exception, attempt: Attempt, rules: Rules) -> bool:
+    if asked_delay(error) is not None:
+        return _may_ask(attempt, rules)
     if isinstance(error, ClaimedElsewhereError):
         # Postponements last over a second each. A claim that outlasts both its handler's timeout
         # and a dead worker's lease is held by a thread that hangs, and may never be released.
@@ -121,7 +150,7 @@ def _is_excused(handler: str, error: Exception, attempt: Attempt) -> bool:
 
 
 def _without_blame(
-    errors: list[Exception], retry: Decision, attempt: Attempt, rules: Rules
+    errors: list[Exception], retry: Decision, has_retries: bool, attempt: Attempt, rules: Rules
 ) -> Decision:
     """None of the failures is the event's fault, so this is never a dead letter."""
     # A source that counts every delivery would use up the message's own limit.
@@ -133,7 +162,7 @@ def _without_blame(
             later if is_a_claim and attempt.postponements < _POSTPONEMENTS_IN_A_FUNCTION else retry
         )
     has_run = not all(isinstance(error, NotYetError) for error in errors)
-    if has_run and attempt.is_first and rules.policy.max_retries:
+    if has_run and attempt.is_first and has_retries:
         return Decision(Outcome.RETRY, retry.delay, in_hand)
     return later
 
@@ -164,7 +193,8 @@ def first_attempt(delivery: Delivery, is_behind_another: bool, rules: Rules) -> 
     # Crashes have used up some of a suspect's deliveries, so its retries must not use more.
     in_place = source.retry_in_place or (not source.remembers and delivery.is_suspect)
     # A worker of version 0.1 counts an attempt, but leaves the progress as it was.
-    return Attempt(number, in_place, progress.postponements if progress.attempt == number else 0)
+    postponements = progress.postponements if progress.attempt == number else 0
+    return Attempt(number, in_place, postponements, progress.asked)
 
 
 def is_for_another_group(delivery: Delivery, rules: Rules) -> bool:

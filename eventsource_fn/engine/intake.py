@@ -8,7 +8,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
 
@@ -31,6 +31,7 @@ class Outlets(msgspec.Struct, frozen=True, kw_only=True):
     is_handled_elsewhere: Callable[[str], Awaitable[bool]] | None = None  # takes a type
     # While a delivery is marked, a crash of the process is its doing.
     mark_alone: Callable[[Delivery, bool], Awaitable[None]] | None = None
+    on_wait: Callable[[], object] | None = None  # a message waits for a batch or a gate
 
 
 class Unsettled(Protocol):
@@ -38,15 +39,19 @@ class Unsettled(Protocol):
 
 
 class Intake:
-    def __init__(self, rules: Rules, outlets: Outlets, deadline: float = math.inf) -> None:
+    def __init__(
+        self, rules: Rules, outlets: Outlets, deadline: float = math.inf, platform: object = None
+    ) -> None:
         self.rules = rules
         self.outlets = outlets
         self.deadline = deadline  # on time.monotonic()
+        self.platform = platform  # its own object for this invocation
         self.telemetry = telemetry.current()
         self.context = contextvars.copy_context()  # each handler call gets a copy
         self.tracebacks = FirstTracebacks()
         self.unsettled: dict[Delivery, Unsettled] = {}  # in arrival order
         self.cancelled: set[Task] = set()  # handlers that were cut off, and are cleaning up
+        self.batchers: dict[str, Any] = {}  # by handler
         self._is_settled = asyncio.Event()
 
     def forget(self, delivery: Delivery) -> None:

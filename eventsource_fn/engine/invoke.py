@@ -16,6 +16,7 @@ from ..app.lifespan import Lifespan
 from ..app.manifest import Manifest
 from ..app.signatures import Function, Given, Need, with_overrides
 from ..app.text import one_line
+from ..codec.decoding import Decoded
 from ..codec.emitting import Outbox
 from .calls import Call, Run
 from .dedupe import Claim, DedupeStore
@@ -48,12 +49,26 @@ class Invoker:
         self._store = store
         self._watchdog = watchdog
         self._tasks = tasks
-        self._chains = {each.name: self._chain(each) for each in manifest.handlers_and_jobs}
+        self._steps = {each.name: self._chain(each) for each in manifest.handlers_and_jobs}
+        self._chains = self._steps | {
+            n: self._once(self._steps[n]) for n in manifest.dedupe_handlers
+        }
 
-    async def invoke(self, call: Call) -> HandlerResult:
+    def invoke_batch(self, call: Call) -> Awaitable[HandlerResult]:
+        """Its caller has a dedupe claim for each event."""
+        return self.invoke(call, self._steps)
+
+    def claim_for(self, handler: Handler, decoded: Decoded) -> Claim:
+        assert self._store
+        return Claim(self._store, self._dedupe_key(handler, decoded), self._tasks)
+
+    async def record(self, claim: Claim) -> None:
+        await claim.record(self._manifest.dedupe_ttl)
+
+    async def invoke(self, call: Call, steps: Mapping[str, Step] | None = None) -> HandlerResult:
         """Whatever the handler raises is in the result."""
         try:
-            return await self._chains[call.handler.name](call)
+            return await (steps or self._chains)[call.handler.name](call)
         except ClaimedElsewhereError as error:
             return HandlerResult(call.handler.name, error)
         except BaseException as raised:
@@ -73,8 +88,7 @@ class Invoker:
         for middleware in reversed(handler.middleware):
             run = wrapped_in(middleware, run)
         run = self._within(handler.timeout, run)
-        step = self._with_context(run) if takes_context else _with_event(handler, run)
-        return self._once(step) if handler.dedupe else step
+        return self._with_context(run) if takes_context else _with_event(handler, run)
 
     def _within(self, timeout: float, run: Run) -> Run:
         async def timed(call: Call, arguments: tuple[Any, ...]) -> None:
@@ -105,31 +119,34 @@ class Invoker:
             assert decoded.event
             outbox = Outbox(decoded.event, (self._manifest.name, handler.name, decoded.id_scope))
             state = self._states.get(handler.lifespan)
-            ends = min(time.monotonic() + handler.timeout, call.deadline)
+            ends = min(time.monotonic() + handler.timeout, call.intake.deadline)
+            delivery, intake = call.delivery, call.intake
             context = Context(
-                outbox, handler.name, call.attempt, call.message_id, decoded.headers, state, ends
+                *(outbox, handler.name, call.attempt, delivery.id, decoded.headers, state, ends),
+                source=delivery.source or intake.rules.source.name,
+                replayed=delivery.is_replayed,
+                platform=intake.platform,
             )
             try:
-                await run(call, (decoded.event_for(handler), context))
+                await run(call, (decoded.argument_for(handler), context))
             finally:
                 emitted = outbox.close()
             call.raise_if_cut_off()
             if emitted:
-                if call.publish is None:
+                if intake.outlets.publish is None:
                     raise ConfigurationError(
                         f"{handler.name} emitted {one_line(emitted[0].event_type)}, which has "
                         "nowhere to go: set EVENTSOURCE_FN_EMIT_TO or --emit-to, or give "
                         "app.dispatch a publisher="
                     )
-                await call.publish(*emitted)
+                await intake.outlets.publish(*emitted)
             return HandlerResult(handler.name, None, emitted)
 
         return step
 
     def _once(self, step: Step) -> Step:
         async def once(call: Call) -> HandlerResult:
-            assert self._store
-            claim = Claim(self._store, self._dedupe_key(call), self._tasks)
+            claim = self.claim_for(call.handler, call.decoded)
             if not await claim.take():
                 return HandlerResult(call.handler.name, was_deduped=True)
             try:
@@ -142,13 +159,13 @@ class Invoker:
                 else:
                     await claim.release()
                 raise
-            await claim.record(self._manifest.dedupe_ttl)
+            await self.record(claim)
             return result
 
         return once
 
-    def _dedupe_key(self, call: Call) -> str:
-        app, handler, decoded = self._manifest.name, call.handler, call.decoded
+    def _dedupe_key(self, handler: Handler, decoded: Decoded) -> str:
+        app = self._manifest.name
         if not callable(handler.dedupe):
             return derived_id(app, handler.name, decoded.id_scope, decoded.event_id)
         key = handler.dedupe(decoded.event_for(handler))
@@ -162,7 +179,7 @@ def _with_event(handler: Handler, run: Run) -> Step:
     success = HandlerResult(handler.name)
 
     async def step(call: Call) -> HandlerResult:
-        await run(call, (call.decoded.event_for(handler),))
+        await run(call, (call.decoded.argument_for(handler),))
         return success
 
     return step

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Generic, Protocol, TypeVar
 
 from .tasks import Tasks
@@ -94,8 +94,10 @@ class Lanes(Generic[T]):
         if self._unpark(message):
             self._leave_lane(message)
 
-    def behind(self, message: T) -> list[T]:
-        return list(self._by_key.get(message.key, ()))[1:]
+    def behind(self, message: T) -> Iterator[T]:
+        """For the one that holds its key; none for another."""
+        lane = iter(self._by_key.get(message.key, ()))
+        return lane if next(lane, None) is message else iter(())
 
     def is_burst_over(self, now: float) -> bool:
         """Whether handlers have had this round of the event loop for long enough."""

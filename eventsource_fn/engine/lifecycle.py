@@ -7,8 +7,10 @@ import logging
 import math
 import random
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from enum import StrEnum
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -28,6 +30,9 @@ from .results import Results, successes_of, verdict_of
 from .tasks import Task
 from .telemetry import Trace
 from .values import NO_PROGRESS, Delivery, HandlerResult, Outcome, Progress, Verdict
+
+if TYPE_CHECKING:
+    from .admission import Admission
 
 log = logging.getLogger("eventsource_fn")
 
@@ -61,6 +66,7 @@ class Parts(msgspec.Struct):
     decoder: Decoder
     crew: Crew
     clock: Clock  # for the waits between attempts
+    admission: Callable[[Any, Intake, Crew], Admission] | None
     is_stopping: bool = False
 
 
@@ -72,24 +78,25 @@ class Lifecycle:
         self._intake = intake
         self._parts = parts
         self._lanes = parts.crew.lanes
-        self._events, self.key = read(delivery, parts.decoder, intake.rules)
+        self.events, self.key = read(delivery, parts.decoder, intake.rules)
         self.runs_alone = delivery.is_suspect and not delivery.crashed_alone
-        self._results: Results = {}  # of the current attempt
+        self.results: Results = {}  # of the current attempt
         self._earlier_failures: list[Failure] = []
         self._run: Run | None = None
         self._unwritten: tuple[Verdict, Progress] | None = None
         self._doubt: tuple[tuple[str, ...], float] | None = None  # about these handlers, until then
         self._stalls = 0  # waits for a broker or a straggler
         self._pending: Task | Timer | None = None  # the write or the wait that is under way
+        self.admission = parts.admission(self, intake, parts.crew) if parts.admission else None
         intake.unsettled[delivery] = self
-        self._attempt = first_attempt(delivery, not self._lanes.add(self), intake.rules)
-        if self._attempt.postponements:
-            self._results = {at: HandlerResult(at[1]) for at in delivery.progress.succeeded}
+        self.attempt = first_attempt(delivery, not self._lanes.add(self), intake.rules)
+        if self.attempt.postponements:
+            self.results = {at: HandlerResult(at[1]) for at in delivery.progress.succeeded}
 
     def start(self) -> None:
         """Its turn has come."""
         delivery, intake, crew = self.delivery, self._intake, self._parts.crew
-        if delivery.revoked or self._parts.is_stopping:
+        if (delivery.revoked or self._parts.is_stopping) and not self._is_with_a_batch():
             return self.hold()
         if self._unwritten:
             self._enter(WRITING)
@@ -97,18 +104,24 @@ class Lifecycle:
             return None
         if self._doubt and self._is_in_doubt():
             return self._stall(longest=0.1)
-        straggler = crew.watchdog.straggler_ahead_of(self.key, self._events[0].event_id)
-        if straggler and not any(event.handlers for event in self._events):
+        straggler = crew.watchdog.straggler_ahead_of(self.key, self.events[0].event_id)
+        if straggler and not any(event.handlers for event in self.events):
             straggler = None
         if straggler and not crew.watchdog.overdue_by(straggler):
             return self._stall(longest=1)
+        if self.admission and not straggler and not self.admission.is_granted():
+            self._enter(WAITING)
+            self._lanes.park(self, keeps_key=True)
+            if intake.outlets.on_wait:
+                intake.outlets.on_wait()
+            return None
         self._enter(RUNNING)
         self._run = run = Run(
-            *(delivery, self.key, self._events, self._attempt, self._results),
+            *(delivery, self.key, self.events, self.attempt, self.results),
             *(intake, crew, self._conclude, self.hold, self.runs_alone),
         )
         if intake.telemetry:
-            facts = intake.rules.source, self._events[0], delivery.id, self._attempt.number
+            facts = intake.rules.source, self.events[0], delivery.id, self.attempt.number
             run.trace = Trace(intake.telemetry, intake.context, *facts)
         return (
             run.refuse(straggler.handler.name, self._behind(straggler))
@@ -118,7 +131,9 @@ class Lifecycle:
 
     def hold(self, *, even_if_running: bool = True) -> None:
         """Give the message back as it came."""
-        if self.state is SETTLED or (self.state in (RUNNING, WRITING) and not even_if_running):
+        if self.state is SETTLED:
+            return
+        if not even_if_running and (self.state in (RUNNING, WRITING) or self._is_with_a_batch()):
             return
         if self._pending:
             self._pending.cancel()
@@ -130,34 +145,41 @@ class Lifecycle:
         verdict.failures = verdict.failures or self._earlier_failures
         self._settle(verdict)
 
+    def _is_with_a_batch(self) -> bool:
+        """Its batch is running, or has left it nothing to do but to be settled."""
+        admission = self.admission
+        is_done = admission and admission.has_all_results and not (self._unwritten or self._pending)
+        return bool(admission and (admission.is_in_a_call or is_done))
+
     def _enter(self, state: State) -> None:
         assert state in _NEXT_STATES[self.state], f"{self.state} to {state}"
         if self.state is WAITING:
-            self._parts.crew.outages.waiters.pop(self._wake, None)
+            self._parts.crew.outages.waiters.pop(self.wake, None)
         self.state = state
 
     def _behind(self, straggler: Call) -> Exception:
         """Its own event fails. Later ones are not at fault, and wait as in an outage."""
         text = f"{straggler.handler.name} ran out of time on this key, and has still not returned"
-        is_later = straggler.decoded.event_id != self._events[0].event_id
+        is_later = straggler.decoded.event_id != self.events[0].event_id
         waited = self._parts.crew.watchdog.overdue_by(straggler)
         return (
             NotYetError if is_later and waited < self._intake.rules.outage_limit else TimeoutError
         )(text)
 
     async def _conclude(self) -> None:
-        attempt, outages = self._attempt, self._parts.crew.outages
+        attempt, outages = self.attempt, self._parts.crew.outages
         attempt.seconds_left = self._intake.deadline - time.monotonic()
-        attempt.names_a_type = bool(self._events[0].event_type)
+        attempt.names_a_type = bool(self.events[0].event_type)
         attempt.is_revoked = self.delivery.revoked
         attempt.down_since = self._down_handlers() if outages.any_down else NO_PROGRESS.down_since
         if attempt.postponements:
-            timeouts = (each.timeout for event in self._events for each in event.handlers)
+            timeouts = (each.timeout for event in self.events for each in event.handlers)
             attempt.longest_timeout = max(timeouts, default=math.inf)
-        decision = decide(self._results.values(), attempt, self._intake.rules)
+        decision = decide(self.results.values(), attempt, self._intake.rules)
         if decision.outcome is Outcome.DEAD_LETTERED and self._begins_to_doubt():
             return self._stall(longest=0.1)
-        if decision.outcome is Outcome.POSTPONED:
+        attempt.asked += decision.is_asked
+        if decision.outcome is Outcome.POSTPONED and not decision.is_asked:
             decision = self._spread(decision)
         verdict = self._verdict(decision)
         if not verdict.failures or decision.outcome in (Outcome.LOGGED, Outcome.HELD):
@@ -169,26 +191,26 @@ class Lifecycle:
             self.runs_alone, self.delivery.crashes = False, 0
         if decision.outcome is Outcome.POSTPONED:
             attempt.postponements += 1
-            self._results = successes_of(self._results)
+            self.results = successes_of(self.results)
         elif is_retried_here:
             attempt.number, attempt.postponements, attempt.in_place = attempt.number + 1, 0, True
-            self._results = {}
+            self.results = {}
         if not decision.is_in_place:
             self._enter(WRITING)
             return await self._write(verdict, self._progress_after(decision))
-        return self._wait_in_hand(verdict)
+        return self._wait_in_hand(verdict, is_retried_here or decision.is_asked)
 
     def _begins_to_doubt(self) -> bool:
         """A process that meets a last attempt first, as after a restart, cannot know of an outage
         yet. So the dead letter waits a moment for what other events show, and is decided again.
         """
         handlers = self._run.first_failures if self._run else ()
-        errors = [it.error for it in self._results.values() if it.error is not None]
+        errors = [it.error for it in self.results.values() if it.error is not None]
         if not handlers or all(map(is_permanent, errors)):
             return False
         self._doubt = (
             handlers,
-            time.monotonic() + min(_DOUBT_SECONDS, self._attempt.seconds_left / 4),
+            time.monotonic() + min(_DOUBT_SECONDS, self.attempt.seconds_left / 4),
         )
         return self._is_in_doubt()
 
@@ -201,37 +223,38 @@ class Lifecycle:
 
     def _down_handlers(self) -> dict[str, float]:
         down = self._parts.crew.outages.down() if self._intake.rules.outage_limit else {}
-        failed = (it.handler for it in self._results.values() if it.error is not None)
+        failed = (it.handler for it in self.results.values() if it.error is not None)
         return {name: down[name] for name in failed if name in down}
 
     def _spread(self, decision: Decision) -> Decision:
         """In an outage, events come back in turn, so that there is always one for a probe."""
-        outages, down = self._parts.crew.outages, self._attempt.down_since
-        delay = outages.wait_for(down, self._events[0].event_id)
+        outages, down = self._parts.crew.outages, self.attempt.down_since
+        delay = outages.wait_for(down, self.events[0].event_id)
         # At random, or the worker that postponed it could be the one to get it back every time.
         delay = delay or decision.delay * random.uniform(0.7, 1)  # noqa: S311
         return msgspec.structs.replace(decision, delay=delay)
 
     def _progress_after(self, decision: Decision) -> Progress:
-        attempt = self._attempt
+        attempt = self.attempt
+        lasting = attempt.down_since, attempt.asked, self.delivery.progress.replayed
         if decision.outcome is not Outcome.POSTPONED:
-            return Progress(attempt.number + 1, 0, (), attempt.down_since)
-        return Progress(
-            attempt.number, attempt.postponements, tuple(self._results), attempt.down_since
-        )
+            return Progress(attempt.number + 1, 0, (), *lasting)
+        return Progress(attempt.number, attempt.postponements, tuple(self.results), *lasting)
 
-    def _wait_in_hand(self, verdict: Verdict) -> None:
-        rules, is_retry = self._intake.rules, verdict.outcome is Outcome.RETRY
+    def _wait_in_hand(self, verdict: Verdict, is_for_a_set_time: bool) -> None:
+        rules = self._intake.rules
+        if self.admission and rules.waits_keep_the_key:
+            self.admission.will_run_again()
         self._earlier_failures, self._doubt = verdict.failures, None
         # What has been reported with this verdict is not reported with the next one again.
-        self._results = {at: HandlerResult(at[1]) for at in self._results}
+        self.results = {at: HandlerResult(at[1]) for at in self.results}
         # Decoded afresh, since a handler may have changed a list or a dict of the event.
-        self._events, _ = read(self.delivery, self._parts.decoder, rules)
+        self.events, _ = read(self.delivery, self._parts.decoder, rules)
         self._enter(WAITING)
         self._lanes.park(self, keeps_key=rules.waits_keep_the_key)
-        if self._attempt.down_since and not is_retry:
-            self._parts.crew.outages.waiters[self._wake] = None
-        self._sleep(verdict.delay, self._parts.clock if is_retry else _REAL_CLOCK, verdict)
+        if self.attempt.down_since and not is_for_a_set_time:
+            self._parts.crew.outages.waiters[self.wake] = None
+        self._sleep(verdict.delay, self._parts.clock if is_for_a_set_time else _REAL_CLOCK, verdict)
 
     async def _write(self, verdict: Verdict, progress: Progress) -> None:
         if self.state is SETTLED:
@@ -266,7 +289,7 @@ class Lifecycle:
                     await announce(verdict.cause.letter_of(self.delivery, group), hooks)
                 return self.hold()
         elif rules.source.ordered:
-            for later in self._lanes.behind(self):
+            for later in list(self._lanes.behind(self)):
                 if later.delivery in self._intake.unsettled:
                     later.hold()
         self._settle(verdict)
@@ -278,12 +301,12 @@ class Lifecycle:
         self._sleep(backoff(self._stalls, longest), _REAL_CLOCK, None)
 
     def _sleep(self, delay: float, clock: Clock, verdict: Verdict | None) -> None:
-        self._pending = clock.call_later(delay, self._wake)
+        self._pending = clock.call_later(delay, self.wake)
         self._report(verdict)
         if self._parts.is_stopping or self.delivery.revoked:
             self.hold()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         if self._pending:
             self._pending.cancel()
         self._enter(QUEUED)
@@ -293,6 +316,8 @@ class Lifecycle:
     def _settle(self, verdict: Verdict) -> None:
         self._enter(SETTLED)
         self.verdict, self._pending = verdict, None
+        if self.admission and verdict.outcome is Outcome.HELD:
+            self.admission.will_run_again()
         self._lanes.remove(self)
         self._intake.forget(self.delivery)
         self._report(verdict)
@@ -300,6 +325,8 @@ class Lifecycle:
     def _report(self, verdict: Verdict | None) -> None:
         """The end of a turn."""
         intake, run, self._run = self._intake, self._run, None
+        if self.admission:
+            self.admission.end_turn()
         if run and run.trace:
             run.trace.end(verdict)
         if verdict and intake.telemetry:
@@ -311,5 +338,5 @@ class Lifecycle:
                 self._parts.crew.tasks.fail(error)
 
     def _verdict(self, decision: Decision) -> Verdict:
-        number, rules = self._attempt.number, self._intake.rules
-        return verdict_of(decision, self._results, self.delivery, self._events, number, rules)
+        number, rules = self.attempt.number, self._intake.rules
+        return verdict_of(decision, self.results, self.delivery, self.events, number, rules)

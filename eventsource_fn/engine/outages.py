@@ -8,7 +8,7 @@ import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 
-from ..app.errors import NotYetError, StoreUnreachableError, is_permanent
+from ..app.errors import NotYetError, StoreUnreachableError, asked_delay, is_permanent
 from ..app.text import describe
 from .calls import Call
 from .values import HandlerResult, Progress
@@ -30,6 +30,7 @@ class _Outage:
         self.ends = ends
         self.is_the_stores = is_the_stores
         self._last_probe = -math.inf
+        self._last_event: int | None = None
         self._last_return = -math.inf
         # A round of probes tries each waiting event once.
         self._probed: set[int] = set()
@@ -38,12 +39,15 @@ class _Outage:
     def takes_as_probe(self, event: int) -> bool:
         since_last = time.monotonic() - self._last_probe
         # The events that are left in this round may have gone to other workers.
-        if not self._unprobed or since_last > self._longest_wait + _PROBE_SECONDS:
+        is_overdue = since_last > self._longest_wait + _PROBE_SECONDS
+        if not self._unprobed or is_overdue:
             self._unprobed |= self._probed
             self._probed.clear()
         if event in self._probed or since_last < _PROBE_GATE:
             return False
-        self._last_probe = time.monotonic()
+        if event == self._last_event and len(self._unprobed) > 1 and not is_overdue:
+            return False  # The last of one round is not also the first of the next.
+        self._last_probe, self._last_event = time.monotonic(), event
         self._unprobed.discard(event)
         self._probed.add(event)
         return True
@@ -96,6 +100,8 @@ class Outages:
             return
         is_the_stores = isinstance(error, StoreUnreachableError)
         if (isinstance(error, NotYetError) and not is_the_stores) or is_permanent(error):
+            return
+        if asked_delay(error) is not None:
             return
         known_since = earlier.down_since.get(name, math.inf)
         if (event := hash(call.decoded.event_id)) not in health.failed and not is_the_stores:

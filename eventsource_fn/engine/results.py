@@ -38,6 +38,7 @@ def verdict_of(
         decision.outcome, delivery, event_type, event_id, attempt, subject.handlers, failures
     )
     verdict.delay, verdict.is_in_place = decision.delay, decision.is_in_place
+    verdict.is_timed = decision.is_timed
     for result in results.values():
         verdict.emitted += result.emitted
         verdict.deduped += (result.handler,) if result.was_deduped else ()

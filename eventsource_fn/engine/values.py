@@ -25,6 +25,8 @@ from ..codec.encoding import NO_HEADERS
 
 # On a replayed message that other groups cannot be kept from seeing: the one group it is for.
 REPLAY_GROUP = "replay_for_group"
+REPLAY_COUNT = "dlq_replay_count"
+_REPLAY_MARKS = (REPLAY_COUNT, "x-replayed-from-dlq")
 
 _MESSAGE_BYTES = 1000
 _FAILURES_BYTES = 4000
@@ -56,11 +58,13 @@ class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
     postponements: int = 0  # within that attempt
     succeeded: tuple[tuple[int, str], ...] = ()  # the event's place in the message, and the handler
     down_since: Mapping[str, float] = {}  # by handler; in epoch seconds
+    asked: int = 0  # how often a `RetryLater` has postponed it, over all attempts
+    replayed: bool = False  # on a broker that replays the very message, to which no header is added
 
     @property
     def is_plain_retry(self) -> bool:
         """The attempt's number says it all."""
-        return not self.postponements and not self.down_since
+        return not (self.postponements or self.down_since or self.asked or self.replayed)
 
 
 NO_PROGRESS = Progress()
@@ -85,6 +89,11 @@ class Delivery(msgspec.Struct, eq=False):
     event: Event | None = None  # in place of a body, for an event that never left the process
     error: str | None = None  # why the shim could not extract a body
     progress: Progress = NO_PROGRESS
+    source: str = ""  # its stream, queue or topic, where the `Source` may have several
+
+    @property
+    def is_replayed(self) -> bool:
+        return self.progress.replayed or any(name in self.headers for name in _REPLAY_MARKS)
 
     @property
     def is_suspect(self) -> bool:
@@ -224,6 +233,7 @@ class Verdict(msgspec.Struct, eq=False):
     deduped: tuple[str, ...] = ()  # handlers skipped because they had succeeded before
     delay: float = 0.0  # until the retry
     is_in_place: bool = False  # the retry is the engine's own: the delivery stays in hand
+    is_timed: bool = False  # `delay` is the policy's or the handler's wish, and should be kept to
     cause: Cause | None = None
 
     @property

@@ -31,7 +31,7 @@ def http_function(
             body += chunk
             if len(body) > max_body_bytes:
                 return "", webhook.too_large(max_body_bytes)
-        answer = webhook.answer(host, list(request.headers.items()), bytes(body))
+        answer = webhook.answer(host, list(request.headers.items()), bytes(body), request)
         return "", asyncio.run_coroutine_threadsafe(answer, background_loop()).result()
 
     return main

@@ -75,7 +75,11 @@ class Host:
         return service
 
     async def invoke(
-        self, source: Source, deliveries: Sequence[Delivery], seconds_left: float | None = None
+        self,
+        source: Source,
+        deliveries: Sequence[Delivery],
+        seconds_left: float | None = None,
+        platform: object = None,
     ) -> list[Verdict]:
         """Each delivery's verdict, shortly before the platform's deadline at the latest."""
         seconds_left = self.timeout if seconds_left is None else seconds_left
@@ -95,7 +99,7 @@ class Host:
         outlets = Outlets(report=self.report, publish=self.publish, dead_letter=self.dead_letter)
         # Handlers that are cut off get most of the margin to clean up; the answer needs the rest.
         margin = min(max(seconds_left / 10, 0.1), 1.0)
-        intake = Intake(rules, outlets, ends - margin)
+        intake = Intake(rules, outlets, ends - margin, platform)
         verdicts = await service.run(intake, deliveries, cleanup=margin * 0.75)
         # The platform may freeze the process as soon as it has its answer.
         if intake.telemetry and (self._hung_flush is None or self._hung_flush.has_returned):

@@ -51,7 +51,7 @@ async def _status(host: Host, scope: Message, receive: Receive, limit: int) -> i
         if len(body) > limit:
             return webhook.too_large(limit)
         if not message.get("more_body"):
-            return await webhook.answer(host, headers, bytes(body))
+            return await webhook.answer(host, headers, bytes(body), scope)
 
 
 async def _lifespan(host: Host, receive: Receive, send: Send) -> None:

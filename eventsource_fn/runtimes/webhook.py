@@ -46,12 +46,14 @@ class _Structured(msgspec.Struct):
     data: msgspec.Raw = msgspec.Raw(b"null")
 
 
-async def answer(host: Host, raw_headers: Iterable[tuple[str, str]], body: bytes) -> int:
+async def answer(
+    host: Host, raw_headers: Iterable[tuple[str, str]], body: bytes, request: object
+) -> int:
     """The status to reply with. It never raises, so that no detail can reach the caller."""
     try:
         headers = _kept(raw_headers)
         source = Source(system=_system(headers, body), name=host.app.name)
-        verdicts = await host.invoke(source, _deliveries(headers, body))
+        verdicts = await host.invoke(source, _deliveries(headers, body), platform=request)
     except Exception as error:
         log.error("the request failed: %s", describe(error), exc_info=error)
         return FAILED

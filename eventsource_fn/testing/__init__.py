@@ -1,6 +1,8 @@
 """Test an app without a broker, a cloud account or any waiting."""
 
 from .delivery import Result, deliver, deliver_async, make_context
+from .idempotence import assert_idempotent
+from .invocation import invoke
 from .payloads import (
     dynamodb_event,
     eventbridge_event,
@@ -15,10 +17,12 @@ from .payloads import (
 
 __all__ = [
     "Result",
+    "assert_idempotent",
     "deliver",
     "deliver_async",
     "dynamodb_event",
     "eventbridge_event",
+    "invoke",
     "kafka_event",
     "kinesis_event",
     "lambda_context",

@@ -13,6 +13,8 @@ Body = object  # an event of any class, a mapping, text or bytes
 
 
 def message_of(body: Body) -> Message:
+    if isinstance(body, Message):
+        return body
     if is_event_class(type(body)):
         return encode(body)
     if isinstance(body, Mapping):

@@ -12,22 +12,25 @@ from typing import Any
 
 from .. import service
 from ..app.context import Context
-from ..app.errors import ConfigurationError, Failure
+from ..app.errors import ConfigurationError, Failure, HandlerDispatchError
 from ..app.events import Event
 from ..app.models import carried, own_object
+from ..app.routes import ANY_TYPE
 from ..app.signatures import Function
 from ..application import App, manifest_of
 from ..brokers import EMULATIONS
+from ..client.publisher import publish_with
 from ..codec.emitting import Outbox
 from ..codec.encoding import NO_HEADERS
 from ..engine.threads import is_in_event_loop
-from ..engine.values import DeadLetter, Verdict
+from ..engine.values import DeadLetter, Publish, Verdict
 from ..worker.emulated import EmulatedRunner
 from ..worker.runner import Observer, Options
 from ..worker.scheduler import WallClock
 from .bodies import Body, message_of
 
 FROM_LIFESPAN: Any = object()
+_MOST_FOLLOWED = 10_000
 
 Overrides = Mapping[Function, Function] | None
 
@@ -40,6 +43,8 @@ class Result(Observer):
     emitted: list[Any] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)  # (handler name, exception)
     dead_letters: list[DeadLetter] = field(default_factory=list)
+    response: Any = None  # these two are `invoke`'s
+    error: HandlerDispatchError | None = None
 
     def attempt(self, verdict: Verdict) -> None:
         if verdict.is_only_a_wait:
@@ -47,6 +52,20 @@ class Result(Observer):
         self.outcomes.append(verdict.outcome.value)
         self.emitted += map(own_object, verdict.emitted)
         self.failures += verdict.failures
+
+
+class _Following(EmulatedRunner):
+    followed = 0
+
+    def _emit_target_beside_sources(self) -> Publish:
+        async def publish(*events: Event) -> None:
+            types = self.manifest.handled_types
+            ours = [each for each in events if types & {each.event_type, ANY_TYPE}]
+            self.followed += len(ours)
+            if self.followed <= _MOST_FOLLOWED:
+                await publish_with(self.consumer, *ours)
+
+        return publish
 
 
 class _NeverDue(WallClock):
@@ -59,16 +78,19 @@ def deliver(
     *bodies: Body,
     state: Any = FROM_LIFESPAN,
     overrides: Overrides = None,
+    follow: bool = False,
     broker: str = "redis",
 ) -> Result:
     """Deliver events or raw bodies on an emulated broker, retries included.
 
     `state` stands in for the app's lifespan, and `overrides` maps providers to fakes.
-    Emitted events are collected, not delivered.
+    Emitted events are collected; with `follow`, those that the app handles are delivered in turn.
     """
     if is_in_event_loop():
         raise RuntimeError("in an async test, use `await deliver_async(...)`")
-    return asyncio.run(deliver_async(app, *bodies, state=state, overrides=overrides, broker=broker))
+    return asyncio.run(
+        deliver_async(app, *bodies, state=state, overrides=overrides, follow=follow, broker=broker)
+    )
 
 
 async def deliver_async(
@@ -76,6 +98,7 @@ async def deliver_async(
     *bodies: Body,
     state: Any = FROM_LIFESPAN,
     overrides: Overrides = None,
+    follow: bool = False,
     broker: str = "redis",
 ) -> Result:
     """`deliver`, for async tests."""
@@ -83,9 +106,13 @@ async def deliver_async(
         raise ConfigurationError(f"broker must be one of {', '.join(EMULATIONS)}")
     result = Result()
     options = Options(broker=broker, drain=True, sources=("test",))
-    runner = EmulatedRunner(app, options, result, wall_clock=_NeverDue())
+    runner = (_Following if follow else EmulatedRunner)(
+        app, options, result, wall_clock=_NeverDue()
+    )
     with standing_in(app, state, overrides):
         await runner.run([message_of(body) for body in bodies])
+    if isinstance(runner, _Following) and runner.followed > _MOST_FOLLOWED:
+        raise AssertionError(f"the handlers were still emitting after {_MOST_FOLLOWED:,} events")
     result.dead_letters = runner.emulation.dead_letters
     return result
 
@@ -95,9 +122,11 @@ def standing_in(app: App, state: Any, overrides: Overrides) -> Iterator[None]:
     states = dict.fromkeys([None, *manifest_of(app).lifespans], state)
     for_states = service.stand_ins.set(None if state is FROM_LIFESPAN else states)
     for_providers = service.overrides.set(overrides)
+    for_rates = service.keeps_rates.set(False)
     try:
         yield
     finally:
+        service.keeps_rates.reset(for_rates)
         service.stand_ins.reset(for_states)
         service.overrides.reset(for_providers)
 

@@ -155,6 +155,7 @@ class Runner:
             redeliver=consumer.redeliver if isinstance(consumer, Redelivers) else None,
             is_handled_elsewhere=pump.is_handled_elsewhere,
             mark_alone=pump.mark_alone,
+            on_wait=pump.nudge,
         )
         rules = Rules.of(
             *(consumer.source, self._policy),
@@ -250,7 +251,9 @@ class Runner:
 
 
 def policy_of(app: App, options: Options) -> RetryPolicy:
-    given = {name: getattr(options, name) for name in RetryPolicy.__struct_fields__}
+    given = {
+        name: getattr(options, name) for name in ("max_retries", "retry_delay", "outage_limit")
+    }
     if options.outage_limit is None and (options.drain or options.broker in brokers.EMULATIONS):
         given["outage_limit"] = 0
     changes = {name: value for name, value in given.items() if value is not None}

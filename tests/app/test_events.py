@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import uuid
@@ -92,9 +93,17 @@ def test_rename_covers_the_envelope():
     assert got.event_id == "7"
 
 
-def test_subclasses_pass_mypy(tmp_path):
-    sample = ROOT / "tests/app/typed_sample.py"
-    command = [sys.executable, "-m", "mypy", "--strict", "--cache-dir", tmp_path, sample]
+@pytest.mark.parametrize("checker", ["mypy", "pyright"])
+def test_users_code_passes_the_type_checkers(checker, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYRIGHT_PYTHON_IGNORE_WARNINGS", "1")  # Or it asks for a newer version.
+    page = (ROOT / "docs/handlers.md").read_text()
+    (samples := tmp_path / "samples.py").write_text(
+        "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    )
+    files = ["tests/app/typed_sample.py", "examples/billing", samples]
+    mypy = ["--strict", "--explicit-package-bases", "--cache-dir", tmp_path]
+    flags = mypy if checker == "mypy" else ["--pythonpath", sys.executable]
+    command = [sys.executable, "-m", checker, *flags, *files]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 

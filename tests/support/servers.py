@@ -1,14 +1,17 @@
 """Throwaway servers on loopback."""
 
+import glob
 import os
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import types
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import trustme
 
@@ -181,3 +184,21 @@ class Moto(Server):
         self.url = f"http://{HOST}:{port}"
         command = [sys.executable, "-m", "moto.server", "-H", HOST, "-p", str(port)]
         super().__init__(command, folder, lambda: replies(port))
+
+
+@contextmanager
+def postgres():
+    """Its SQLAlchemy URL."""
+    path = os.pathsep.join(glob.glob("/usr/lib/postgresql/*/bin"))
+    # It refuses to run as root.
+    user = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"] * (os.getuid() == 0)
+    with tempfile.TemporaryDirectory() as name:
+        os.chmod(name, 0o777)
+        data, port = f"{name}/data", free_port()
+        create = [*user, program("initdb", path), "-N", "-Atrust", "-Utest", data]
+        subprocess.run(create, cwd=name, check=True, capture_output=True)
+        serve = [*user, program("postgres", path), "-F", f"-D{data}", f"-h{HOST}", f"-p{port}"]
+        ask = [program("pg_isready", path), "-q", f"-h{HOST}", f"-p{port}"]
+        with Server([*serve, f"-k{data}"], Path(name), lambda: not subprocess.call(ask)) as server:
+            yield f"postgresql+pg8000://test@{HOST}:{port}/postgres"
+            server.stop(signal.SIGQUIT)  # Its children have process groups of their own.

@@ -56,6 +56,7 @@ def delivery_of(record: Record) -> Delivery:
         1,
         (topic, record.key) if record.key else None,
         record,
+        source=topic,
     )
 
 

@@ -92,7 +92,9 @@ class RabbitConsumer(RabbitSender, Consumer, Redelivers, CountsCrashes, TellsTyp
         try:
             if source not in self._delays:
                 await self._declare_delay_queues(source)
-            queue, left = self._next_wait(source, round(delay * 1000))
+            # The ladder drops a remainder below its lowest rung, and a `RetryLater` is never early.
+            spare = min(_LADDER) if progress.asked > delivery.progress.asked else 0
+            queue, left = self._next_wait(source, round(delay * 1000) + spare)
             copy = wire.retry_copy(delivery, progress, left)
             async with self.link.using("connect to") as channel:
                 if not fits(copy, channel):

@@ -130,7 +130,9 @@ def delivery_of(queue: str, parcel: Parcel) -> Delivery:
     attempt = whole_number(headers.get(RETRY_COUNT)) + 1
     # AMQP has no position, and an id from the content would make two equal messages look like one.
     message_id = parcel.properties.message_id or str(uuid.uuid4())
-    delivery = Delivery(parcel.body, message_id, headers, attempt, receipt=(queue, parcel))
+    delivery = Delivery(
+        parcel.body, message_id, headers, attempt, receipt=(queue, parcel), source=queue
+    )
     if _CRASHES in headers:
         delivery.crashes = whole_number(headers[_CRASHES])
     if _PROGRESS in headers:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Sequence
 
-from ...engine.values import DeadLetter
+from ...engine.values import REPLAY_COUNT, DeadLetter
 from ..port import DeadLetterBrowser
 from . import scripts, wire
 from .client import pairs
@@ -39,7 +39,7 @@ class RedisDeadLetters(RedisSender, DeadLetterBrowser):
                 keys = await self.keys_of(redis, stream)
                 if not (entry_id and await scripts.REVIVE.run(redis, keys, group, "", entry_id)):
                     copy = wire.copy_for(group, wire.original_of(letter.receipt), letter.event_id)
-                    await redis.xadd(stream, copy)
+                    await redis.xadd(stream, {**copy, REPLAY_COUNT.encode(): b"1"})
 
     async def remove(self, letters: Sequence[DeadLetter]) -> None:
         async with self.server.using(f"remove from {self.names.dlq} on") as redis:

@@ -209,6 +209,7 @@ local id = ARGV[3]
 local pending = redis.pcall('XPENDING', stream, group, id, id, 1)
 if pending.err or pending[1] or #redis.call('XRANGE', stream, id, id) == 0 then return 0 end
 forget(id)
+redis.call('HSET', attempts, id, '0 0 {"replayed":true}')
 return #park(id, 'FORCE', 'TIME', 1, 'RETRYCOUNT', 0)
 """
 )

@@ -6,7 +6,7 @@ import json
 from datetime import UTC, datetime
 
 from ...codec.encoding import Message
-from ...engine.values import REPLAY_GROUP, Cause, DeadLetter, Delivery, Source
+from ...engine.values import REPLAY_COUNT, REPLAY_GROUP, Cause, DeadLetter, Delivery, Source
 from ..letters import as_text, cause_fields, read_letter
 from ..port import Settings
 
@@ -54,7 +54,7 @@ def delivery_of(stream: str, entry_id: str, fields: Fields) -> Delivery:
     body = fields.get(b"payload")
     if body is None:
         body = _fields_as_body(fields)
-    return Delivery(body, entry_id, headers, 1, None, fields, stream)
+    return Delivery(body, entry_id, headers, 1, None, fields, stream, source=stream)
 
 
 def dead_letter_fields(delivery: Delivery, cause: Cause, group: str) -> Fields:
@@ -99,7 +99,7 @@ def _fields_as_body(fields: Fields) -> bytes:
     text = {
         k.decode(errors="replace"): v.decode(errors="surrogateescape") for k, v in fields.items()
     }
-    text = {k: v for k, v in text.items() if k not in (REPLAY_GROUP, _REPLAY_ID)}
+    text = {k: v for k, v in text.items() if k not in (REPLAY_GROUP, REPLAY_COUNT, _REPLAY_ID)}
     return json.dumps(text, ensure_ascii=False).encode(errors="surrogateescape")
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import logging
+import math
 import os
 import threading
 from collections.abc import Callable
@@ -12,12 +14,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...app.errors import ConfigurationError, NoThreadsError
+from ...app.text import describe
 from ...application import App, manifest_of
 from ...codec.aws_events import DynamoDBChange, S3Event, S3ObjectCreated, S3ObjectRemoved
 from ...engine.tasks import close_loop
+from ...engine.threads import is_in_event_loop
 from ...engine.values import DONE, Verdict, raise_unless_done
 from ..host import Host
 from .triggers import Batch, UnknownPayloadError, names_no_type, recognise
+from .visibility import Visibility
 
 __all__ = [
     "DynamoDBChange",
@@ -27,6 +32,8 @@ __all__ = [
     "UnknownPayloadError",
     "lambda_handler",
 ]
+
+log = logging.getLogger("eventsource_fn")
 
 PARTIAL_BATCH = "EVENTSOURCE_FN_PARTIAL_BATCH"
 _PARTIAL_SOURCES = ("sqs", "kinesis", "dynamodb", "kafka")
@@ -38,10 +45,21 @@ def lambda_handler(app: App) -> Callable[[Any, Any], Response]:
     """The entry point for every trigger. It raises `HandlerDispatchError` if anything failed,
     unless `EVENTSOURCE_FN_PARTIAL_BATCH` declares partial responses for the source.
     """
-    return handler_for(Host(app))
+    host = Host(app)
+    # The init phase has more CPU. But what is opened there would be copied with a snapshot.
+    is_snapshotted = os.environ.get("AWS_LAMBDA_INITIALIZATION_TYPE") == "snap-start"
+    is_init = "AWS_LAMBDA_RUNTIME_API" in os.environ and not is_in_event_loop()
+    if is_init and not is_snapshotted and manifest_of(app).lifespans:
+        try:
+            _loop.get().run_until_complete(host.start())
+        except Exception as error:  # It may need what the module defines further down.
+            log.warning(
+                "the lifespan is entered at the first invocation instead: %s", describe(error)
+            )
+    return handler_for(host, Visibility())
 
 
-def handler_for(host: Host) -> Callable[[Any, Any], Response]:
+def handler_for(host: Host, visibility: Visibility | None = None) -> Callable[[Any, Any], Response]:
     partial = partial_sources(os.environ.get(PARTIAL_BATCH, ""))
 
     def handler(event: Any, context: Any = None) -> Response:
@@ -50,18 +68,30 @@ def handler_for(host: Host) -> Callable[[Any, Any], Response]:
             batch.source = replace(batch.source, ordered=True)
         seconds_left = context.get_remaining_time_in_millis() / 1000 if context else None
         with _loop.lock:
-            invocation = host.invoke(batch.source, batch.deliveries, seconds_left)
+            invocation = host.invoke(batch.source, batch.deliveries, seconds_left, context)
             try:
                 verdicts = _loop.get().run_until_complete(invocation)
             except NoThreadsError as error:
                 if "AWS_LAMBDA_RUNTIME_API" in os.environ:
                     raise SystemExit(str(error)) from None  # Lambda then starts a new process.
                 raise
+            if (
+                visibility
+                and batch.kind == "sqs"
+                and not all(it.outcome in DONE for it in verdicts)
+            ):
+                left = context.get_remaining_time_in_millis() / 1000 if context else math.inf
+                _loop.get().run_until_complete(visibility.set(event["Records"], verdicts, left))
         if batch.source.refuses_untyped and not verdicts[0].event_type:
             raise names_no_type(event)
         return _answer(batch, verdicts, batch.kind in partial)
 
     return handler
+
+
+def close(host: Host) -> None:
+    with _loop.lock:
+        _loop.get().run_until_complete(host.close())
 
 
 def partial_sources(text: str) -> frozenset[str]:

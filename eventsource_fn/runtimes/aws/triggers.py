@@ -177,14 +177,17 @@ def _kafka(payload: Record, group: str) -> Batch:
         pairs = [pair for header in record.get("headers") or () for pair in header.items()]
         headers = {name: _signed_text(value) for name, value in reversed(pairs)}
         key = (topic, str(key)) if key else None
-        deliveries.append(Delivery(body, f"{partition}-{offset}", headers, key=key, error=error))
+        deliveries.append(
+            Delivery(body, f"{partition}-{offset}", headers, key=key, error=error, source=topic)
+        )
         identifiers.append({"partition": partition, "offset": offset})
     return Batch("kafka", _stream("kafka", topic, group, shared=True), deliveries, identifiers)
 
 
 def _rabbitmq(payload: Record, group: str) -> Batch:
     deliveries = []
-    for messages in payload["rmqMessagesByQueue"].values():
+    for name, messages in payload["rmqMessagesByQueue"].items():
+        queue = name.partition("::")[0]
         for message in messages:
             properties = message.get("basicProperties") or {}
             body, error = _bytes(message.get("data"), "data")
@@ -196,7 +199,7 @@ def _rabbitmq(payload: Record, group: str) -> Batch:
             }
             # With no id, one from the content would make two equal messages look like one.
             message_id = properties.get("messageId") or str(uuid.uuid4())
-            deliveries.append(Delivery(body, message_id, headers, error=error))
+            deliveries.append(Delivery(body, message_id, headers, error=error, source=queue))
     queues = ",".join(name.partition("::")[0] for name in payload["rmqMessagesByQueue"])
     # It gives no attempt count, and sends a failed batch again for ever.
     source = Source(system="rabbitmq", name=queues, group=group, shared=True, retry_in_place=True)

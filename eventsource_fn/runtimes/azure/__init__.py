@@ -61,7 +61,7 @@ def storage_queue(functions: func.FunctionApp, app: App, *, queue: str, connecti
         delivery = Delivery(
             message.get_body(), message.id or "", attempt=message.dequeue_count or 1
         )
-        raise_unless_done(await host.invoke(source, [delivery]))
+        raise_unless_done(await host.invoke(source, [delivery], platform=message))
 
     _register(
         functions,
@@ -92,7 +92,7 @@ def event_hub(
         deliveries = [
             _hub_delivery(hub, event, index, attempt) for index, event in enumerate(events)
         ]
-        raise_unless_done(await host.invoke(source, deliveries))
+        raise_unless_done(await host.invoke(source, deliveries, platform=context))
 
     trigger = functions.event_hub_message_trigger(
         "events",
@@ -119,12 +119,14 @@ def _timer(functions: func.FunctionApp, app: App, job: str, plan: Timer) -> None
         if instant := plan.due(expected, timer.past_due, datetime.now(UTC)):
             tick = tick_of(job, instant)
             delivery = Delivery(encode(tick).body, tick.event_id, attempt=_attempt(context))
-            raise_unless_done(await host.invoke(source, [delivery]))
+            raise_unless_done(await host.invoke(source, [delivery], platform=context))
 
     trigger = functions.timer_trigger(
         "timer", plan.expression, run_on_startup=False, use_monitor=True
     )
-    _register(functions, f"job_{job}", trigger, run, retries=manifest_of(app).policy.max_retries)
+    _register(
+        functions, f"job_{job}", trigger, run, retries=manifest_of(app).policy.of(job).max_retries
+    )
 
 
 def _service_bus(app: App, name: str, sessions: bool) -> Callable[..., Any]:
@@ -138,7 +140,7 @@ def _service_bus(app: App, name: str, sessions: bool) -> Callable[..., Any]:
             message.delivery_count or 1,
             (name, message.session_id) if sessions else None,
         )
-        raise_unless_done(await host.invoke(source, [delivery]))
+        raise_unless_done(await host.invoke(source, [delivery], platform=message))
 
     return run
 

@@ -1,0 +1,43 @@
+"""Give a payload to the real Lambda shim, with nothing leaving the process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..app.errors import HandlerDispatchError
+from ..application import App
+from ..deploy.payloads import LambdaContext
+from ..engine.dedupe import MemoryStore
+from ..engine.threads import is_in_event_loop
+from ..engine.values import Cause, Delivery, publish_nowhere
+from ..runtimes import aws
+from ..runtimes.host import Host
+from .delivery import FROM_LIFESPAN, Overrides, Result, standing_in
+
+
+def invoke(
+    app: App,
+    payload: Any,
+    *,
+    state: Any = FROM_LIFESPAN,
+    overrides: Overrides = None,
+    timeout: float = 30,
+) -> Result:
+    """One invocation. What the function returned is in `response`, what it raised in `error`."""
+    if is_in_event_loop():
+        raise RuntimeError("call invoke from a plain test, not an async one")
+    result, host = Result(), Host(app)
+
+    async def keep(delivery: Delivery, cause: Cause) -> None:
+        result.dead_letters.append(cause.letter_of(delivery, app.name))
+
+    host.report, host.dead_letter = result.attempt, keep
+    host.publish, host.store = publish_nowhere, MemoryStore()
+    with standing_in(app, state, overrides):
+        try:
+            result.response = aws.handler_for(host)(payload, LambdaContext(timeout))
+        except HandlerDispatchError as error:
+            result.error = error
+        finally:
+            aws.close(host)
+    return result
