@@ -46,7 +46,8 @@ def reading(number, units=1):
 
 def test_the_command_in_its_docstring(state):
     printed = cli("run-local", "examples.billing.app", "--events", str(EVENTS)).out
-    assert "postponed" in printed
+    assert "collect later" in printed
+    assert "Traceback" not in printed
     assert rows(state, invoices) == [
         ("north", "A-1", 1250),
         ("north", "A-2", 990),

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from ..app.errors import NO_HANDLER
+from ..app.errors import NO_HANDLER, asked_delay
 from ..app.text import describe, one_line
 from ..engine.values import Cause, Verdict, details
 from .terminal import Terminal
@@ -123,7 +123,8 @@ class Report:
             return [describe(error, 600)]
         lines = [f"{one_line(name)}: {describe(error)}"]
         kind = name, type(error), place_of(error)
-        if kind not in self._shown_errors and len(self._shown_errors) < _MOST_KINDS:
+        is_new = kind not in self._shown_errors and len(self._shown_errors) < _MOST_KINDS
+        if is_new and asked_delay(error) is None:
             self._shown_errors.add(kind)
             lines += (
                 self.terminal.style(it, dim=True) for it in user_traceback(error).splitlines()
@@ -136,12 +137,13 @@ class Report:
             return "not handled" if failed else "no handler"
         results = []
         for name in (handler.name for handler in verdict.handlers):
-            result = (
-                "FAILED" if name in failed else "done before" if name in verdict.deduped else "ok"
-            )
-            results.append(
-                f"{one_line(name)} {style(result, fg='red' if name in failed else 'green')}"
-            )
+            if name not in failed:
+                result = style("done before" if name in verdict.deduped else "ok", fg="green")
+            elif asked_delay(failed[name]) is None or verdict.cause:
+                result = style("FAILED", fg="red")
+            else:
+                result = style("later", fg="yellow")
+            results.append(f"{one_line(name)} {result}")
         return ", ".join(results)
 
     def _show_progress(self, expected: int) -> None:

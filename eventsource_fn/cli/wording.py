@@ -13,7 +13,7 @@ def explain(verdict: Verdict, source: Source, dlq: str | None) -> str:
         case _ if delivery.event:  # A tick, which did not come from the broker.
             return f"again in {wait}" if is_retry else ""
         case _ if verdict.outcome is Outcome.POSTPONED:
-            return f"uses no attempt; back within {verdict.delay:.2g} s"
+            return f"uses no attempt; back in about {round(verdict.delay, 1):g} s"
         case "redis" | "rabbitmq" if verdict.is_in_place:
             return f"not acknowledged; its key waits {wait}"
         case "redis" if is_retry:
