@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
@@ -24,7 +24,9 @@ _NAME, _KEY = "__event_type__", "__event_key__"
 class Field(msgspec.Struct, frozen=True):
     key: str  # in the body
     annotation: str
-    default: object
+    default: object  # or else the one value that it can have
+    other_keys: tuple[str, ...] = ()  # that its aliases read from
+    is_sent: bool = True
 
 
 class Carried(Event, tag_field="<carried>"):
@@ -93,32 +95,50 @@ def type_name(cls: type) -> str:
     """The type that the class stands for on the wire."""
     if issubclass(cls, Event):
         return wire_name(cls)
-    field = fields_of(cls).get("event_type")
+    cls = getattr(cls, "__pydantic_generic_metadata__", {}).get("origin") or cls
+    fields = fields_of(cls)
+    field = fields.get("event_type") or next(
+        (it for it in fields.values() if it.key == "event_type"), None
+    )
+    own = field.default if field else getattr(cls, "event_type", None)
     names = (
         vars(cls).get(_NAME),
-        field.default if field else getattr(cls, "event_type", None),
-        cls.__struct_config__.tag if issubclass(cls, msgspec.Struct) else None,
+        getattr(own, "value", own),  # of an enum
+        getattr(getattr(cls, "__struct_config__", None), "tag", None),
     )
     return next((name for name in names if name and isinstance(name, str)), cls.__name__)
 
 
 def _fields_of(cls: Any) -> Mapping[str, Field]:
     if is_pydantic(cls):
-        return {
-            name: Field(
-                it.validation_alias if isinstance(it.validation_alias, str) else it.alias or name,
-                str(it.annotation),
-                it.default,
-            )
-            for name, it in (
-                getattr(cls, "model_fields", None) or getattr(cls, "__pydantic_fields__", {})
-            ).items()
-        }
+        fields = getattr(cls, "model_fields", None) or getattr(cls, "__pydantic_fields__", {})
+        return {name: _pydantic_field(name, info) for name, info in fields.items()}
     try:
         info: Any = msgspec.inspect.type_info(cls)
     except (TypeError, NameError) as error:
         raise ConfigurationError(f"{cls.__name__} cannot be decoded: {error}") from None
-    return {it.name: Field(it.encode_name, str(it.type), it.default) for it in info.fields}
+    return {
+        it.name: Field(
+            it.encode_name, str(it.type), _only(getattr(it.type, "values", ()), it.default)
+        )
+        for it in info.fields
+    }
+
+
+def _pydantic_field(name: str, info: Any) -> Field:
+    alias, annotation = info.validation_alias, info.annotation
+    choices = (getattr(each, "path", [each])[0] for each in getattr(alias, "choices", [alias]))
+    return Field(
+        alias if isinstance(alias, str) else info.alias or name,
+        str(annotation),
+        _only(get_args(annotation) if get_origin(annotation) is Literal else (), info.default),
+        () if alias is None or isinstance(alias, str) else tuple(map(str, choices)),
+        not info.exclude,
+    )
+
+
+def _only(values: tuple[object, ...], default: object) -> object:
+    return values[0] if len(values) == 1 else default
 
 
 fields_of: Callable[[Any], Mapping[str, Field]] = functools.lru_cache(maxsize=4096)(_fields_of)

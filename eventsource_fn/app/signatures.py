@@ -71,7 +71,11 @@ class Reader(msgspec.Struct, frozen=True):
             raise ConfigurationError(
                 "annotate its first parameter with a subclass of Event, a pydantic model, a "
                 "dataclass or a msgspec.Struct, or with a union of them"
-                + (f", not {getattr(annotation, '__name__', annotation)}" if annotation else "")
+                + (
+                    f", not {annotation.__name__ if isinstance(annotation, type) else annotation}"
+                    if annotation
+                    else ""
+                )
             )
         return reader.event_classes, is_list, _needs(parameters, sources)
 
@@ -95,11 +99,14 @@ class Reader(msgspec.Struct, frozen=True):
     def _source(self, function: Function, parameter: inspect.Parameter) -> Given | Provider | None:
         marker = parameter.default
         if not isinstance(marker, _Marker):
-            # One with a default is the function's own, and its annotation need not resolve.
-            says = str(parameter.annotation)
-            if marker is not parameter.empty and "Context" not in says:
+            try:
+                hint = self._hint(function, parameter)
+            except (ConfigurationError, TypeError, AttributeError):
+                # One with a default may be the function's own, whose annotation need not resolve.
+                is_ours = any(word in str(parameter.annotation) for word in ("Context", "Depends"))
+                if marker is parameter.empty or is_ours:
+                    raise
                 return None
-            hint = self._hint(function, parameter)
             marker = next((it for it in _metadata(hint) if isinstance(it, _Marker)), None)
             if marker is None:
                 cls = alternatives(hint)[0]

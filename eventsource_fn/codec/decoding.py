@@ -148,6 +148,9 @@ class Decoder:
                 self._assign(decoded, self._handlers_of(event_type))
             if decoded.handlers:
                 decoded.event = self._build(content, decoded)
+                decoded.event_id = (
+                    str(decoded.event.event_id) if isinstance(decoded.event, Carried) else event_id
+                )
         except Exception as error:
             decoded.error = _undecodable(error)
         return decoded

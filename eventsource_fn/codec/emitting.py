@@ -66,6 +66,9 @@ class Outbox:
         self._repeats[content] = repeat = self._repeats.get(content, 0) + 1
         event_id = derived_id(self.idempotency_key, content, str(repeat))
         if isinstance(event, Carried) and (own := getattr(event.model, "event_id", None)):
+            if str(as_uuid(str(own))) != str(own):
+                return event  # It has a form of its own, which a derived id would break.
+            event_id = str(UUID(event_id, version=4))  # The field may demand that version.
             event = _with(event, event_id=type(own)(event_id))
         return replace(event, event_id=event_id)
 
@@ -101,5 +104,14 @@ def _timeless(event: Event) -> bytes:
         data, fields = msgspec.json.decode(to_json(event.model)), fields_of(type(event.model))
         for name in fields.keys() & {"event_id", "occurred_at"}:
             data.pop(fields[name].key, None)
-        content = event.event_type, data
+        content = event.event_type, _unordered(data)
     return msgspec.json.encode(content, order="deterministic", enc_hook=encode_field)
+
+
+def _unordered(data: Any) -> Any:
+    """A list may have been a set, whose order differs from one process to the next."""
+    if isinstance(data, dict):
+        return {key: _unordered(data[key]) for key in sorted(data)}
+    return (
+        sorted(map(_unordered, data), key=msgspec.json.encode) if isinstance(data, list) else data
+    )

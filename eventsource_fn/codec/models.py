@@ -12,10 +12,9 @@ from uuid import UUID
 import msgspec
 from msgspec import Raw
 
-from ..app.errors import DeserializationError
-from ..app.events import Event
+from ..app.errors import ConfigurationError, DeserializationError
 from ..app.ids import derived_id
-from ..app.models import Carried, carry, fields_of, is_pydantic, type_name
+from ..app.models import Carried, carry, fields_of, is_model_class, is_pydantic, type_name
 from ..app.text import one_line
 from .pydantic_fields import from_json, to_json
 from .structs import lenient_decoder
@@ -27,6 +26,13 @@ _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 class ModelAdapter:
     def __init__(self, cls: type) -> None:
+        if hasattr(cls, "model_rebuild"):
+            try:
+                cls.model_rebuild()
+            except NameError as error:
+                raise ConfigurationError(
+                    f"{cls.__name__} cannot be decoded: {one_line(str(error))}"
+                ) from None
         self._cls = cls
         self._fields = fields = fields_of(cls)
         self._decode = (
@@ -41,7 +47,7 @@ class ModelAdapter:
 
     def build(
         self, given: Mapping[str, Raw], event_id: str, sent_at: Callable[[], datetime]
-    ) -> Event:
+    ) -> Carried:
         fields: dict[str, Any] = {k: v for k, v in given.items() if k not in self._left_out}
         # A default of the class's own would differ from one attempt to the next.
         if self._lacks(given, "event_id", "uuid"):
@@ -50,26 +56,39 @@ class ModelAdapter:
             fields[self.id_field] = event_id
         if self._lacks(given, "occurred_at", "datetime"):
             fields[self._keys["occurred_at"]] = sent_at()
-        return carry(self._decode(msgspec.json.encode(fields)), event_id, sent_at)
+        model: Any = self._decode(msgspec.json.encode(fields))
+        if "event_id" in self._fields and self._fields["event_id"].other_keys:
+            event_id = str(model.event_id or event_id)
+        return carry(model, event_id, sent_at)
 
     def write(self, event: Carried) -> bytes:
         """Raises unless a consumer would get the same data back."""
         fields: dict[str, Any] = _decode_fields(to_json(event.model))
-        if (own := getattr(event.model, "event_type", None)) and own != event.event_type:
+        own = getattr(event.model, "event_type", None)
+        if own and getattr(own, "value", own) != event.event_type:
             raise ValueError(
                 f"its event_type is {own!r}, but its class stands for {type_name(self._cls)!r}"
             )
-        envelope = {self._keys[name]: getattr(event, name) for name in _ENVELOPE}
+        envelope = {
+            self._keys[name]: getattr(event, name) for name in _ENVELOPE if self._can_hold(name)
+        }
         own_fields = {k: v for k, v in fields.items() if k not in envelope or _is_set(v)}
         body = msgspec.json.encode({**envelope, **own_fields})
-        self.build(_decode_fields(body), event.event_id, lambda: event.occurred_at)
+        arrived = self.build(_decode_fields(body), event.event_id, lambda: event.occurred_at)
+        _refuse_changes(event.model, arrived.model, "", skipped=_ENVELOPE)
         return body
+
+    def _can_hold(self, name: str) -> bool:
+        """Unless the class has a field of that name for something else."""
+        kinds = {"event_id": ("str", "uuid"), "occurred_at": ("datetime",)}.get(name, ("",))
+        field = self._fields.get(name)
+        return not field or any(kind in field.annotation.lower() for kind in kinds)
 
     def _lacks(self, given: Mapping[str, Raw], name: str, kind: str) -> bool:
         field = self._fields.get(name)
-        return bool(
-            field and kind in field.annotation.lower() and not _is_set(given.get(field.key))
-        )
+        if not field or kind not in field.annotation.lower():
+            return False
+        return not any(_is_set(given.get(key)) for key in field.other_keys or [field.key])
 
 
 adapter_of: Callable[[Any], ModelAdapter] = functools.lru_cache(maxsize=4096)(ModelAdapter)
@@ -79,6 +98,28 @@ def as_uuid(event_id: str) -> UUID:
     with suppress(ValueError):
         return UUID(event_id)
     return UUID(derived_id(event_id))
+
+
+def _refuse_changes(sent: Any, arrived: Any, path: str, skipped: tuple[str, ...] = ()) -> None:
+    """A change of form is none, as when a UUID in a `dict[str, Any]` arrives as text."""
+    if is_model_class(type(sent)) and is_model_class(type(arrived)):
+        if type_name(type(sent)) != type_name(type(arrived)):
+            raise ValueError(f"`{path}` would arrive as a {type(arrived).__name__}")
+        for name, field in fields_of(type(sent)).items():
+            if field.is_sent and name not in skipped:
+                values = getattr(sent, name, None), getattr(arrived, name, None)
+                _refuse_changes(*values, f"{path}.{name}".lstrip("."))
+    elif isinstance(sent, dict) and isinstance(arrived, dict):
+        _refuse_changes(list(sent.values()), list(arrived.values()), path)
+    elif (
+        isinstance(sent, list | tuple)
+        and isinstance(arrived, list | tuple)
+        and len(sent) == len(arrived)
+    ):
+        for pair in zip(sent, arrived, strict=True):
+            _refuse_changes(*pair, path)
+    elif (arrived is None or type(sent) is type(arrived)) and sent != arrived:
+        raise ValueError(f"`{path}` would arrive changed: check its aliases and validators")
 
 
 def _is_set(value: Raw | None) -> bool:

@@ -31,6 +31,8 @@ class Message(Protocol):
 
     def wake(self) -> None: ...
 
+    def decode_afresh(self) -> None: ...
+
 
 class Admission:
     """Only the messages of apps with batch handlers or limits have one."""
@@ -71,8 +73,13 @@ class Admission:
                 break
             if later.member:
                 later.member.is_void = True
+            later.decode_afresh()
             while later._ran_ahead:
                 del later._message.results[0, later._ran_ahead.pop()]
+
+    def decode_afresh(self) -> Decoded:
+        self._message.decode_afresh()
+        return self._message.events[0]
 
     def followers(self, handler: Handler) -> Iterator[Member]:
         """The next ones of its key, up to one that a batch must not overtake."""

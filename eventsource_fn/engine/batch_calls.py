@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Protocol
 
+from ..app.errors import NotYetError
 from ..app.events import RawEvent
 from ..app.handlers import Handler
 from ..app.ids import derived_id
@@ -55,12 +56,15 @@ class BatchCaller:
         facts = first.delivery, self._key, attempt, intake
         return Call(self._handler, decoded, *facts, None, started=time.monotonic())
 
-    async def run(self, parts: Sequence[Part]) -> tuple[Call, HandlerResult]:
+    async def run(self, parts: Sequence[Part], calls: list[Call]) -> tuple[Call, HandlerResult]:
+        """The call is added to `calls` before it starts, since it may outlive this."""
         name, watchdog = self._handler.name, self._crew.watchdog
         while straggler := watchdog.straggler_ahead_of(self._key, ""):
-            if watchdog.overdue_by(straggler):
-                error = TimeoutError(f"{name} ran out of time, and has still not returned")
-                return straggler, HandlerResult(name, error)
+            if waited := watchdog.overdue_by(straggler):
+                # These events need not be at fault, so they wait as in an outage.
+                kind = NotYetError if waited < self._intake.rules.outage_limit else TimeoutError
+                error = kind(f"{name} ran out of time, and has still not returned")
+                return self.call_of(parts), HandlerResult(name, error)
             await asyncio.sleep(0.1)
         gate, turn = self._crew.gates.get(name), _Turn()
         try:
@@ -69,7 +73,7 @@ class BatchCaller:
             async with self._slot():
                 if gate:
                     gate.start(turn)
-                call = self.call_of(parts)
+                calls.append(call := self.call_of(parts))
                 return call, await self._result_of(call)
         finally:
             if gate:

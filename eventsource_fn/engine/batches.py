@@ -10,13 +10,13 @@ from typing import Protocol
 
 import msgspec
 
-from ..app.errors import NotYetError, asked_delay
+from ..app.errors import NotYetError, asked_delay, is_permanent
 from ..app.handlers import Handler
 from ..codec.decoding import Decoded
 from .attempts import Crew
 from .batch_calls import BatchCaller
 from .calls import Call, log_failure
-from .decide import Attempt
+from .decide import Attempt, may_ask
 from .dedupe import Claim
 from .intake import Intake
 from .tasks import Task
@@ -27,6 +27,8 @@ class Message(Protocol):
     member: Member | None
 
     def followers(self, handler: Handler) -> Iterable[Member]: ...
+
+    def decode_afresh(self) -> Decoded: ...
 
 
 class Member(msgspec.Struct, eq=False):
@@ -93,10 +95,7 @@ class Batcher:
         members = self._take()
         owed.update(members)
         self._hire()
-        try:
-            await _Job(self._handler, self._intake, self._crew, self._caller, owed).run(members)
-        finally:
-            await asyncio.gather(*(it.claim.release() for it in members if it.claim))
+        await _Job(self._handler, self._intake, self._crew, self._caller, owed).run(members)
         self._workers = {task: its for task, its in self._workers.items() if its is not owed}
         self._hire()
 
@@ -120,8 +119,35 @@ class _Job:
         self._caller, self._owed = caller, owed
         self._failures: dict[Member, HandlerResult] = {}
         self._blocked_keys: set[Hashable] = set()
+        self._unhalved: list[Member] = []  # since the handler was down
+        self._calls: list[Call] = []
 
     async def run(self, members: list[Member]) -> None:
+        try:
+            await self._halve(await self._admitted(members))
+        finally:
+            await self._release([it.claim for it in members if it.claim])
+        # Only now is it known whether these failures were the start of an outage.
+        if not self._is_down:
+            for member in self._unhalved:
+                del self._failures[member]
+        for member in members:
+            if member in self._owed:
+                member.message.decode_afresh()
+                self._report(member, self._failures.get(member))
+
+    @property
+    def _is_down(self) -> bool:
+        return self._handler.name in self._crew.outages.down()
+
+    async def _release(self, claims: list[Claim]) -> None:
+        threads = [it.thread for it in self._calls if it.thread and not it.thread.has_returned]
+        if threads:  # It may be in the middle of the side effect, so it keeps the claims.
+            threads[-1].on_return = lambda: [self._crew.tasks.start(it.release()) for it in claims]
+        else:
+            await asyncio.gather(*(claim.release() for claim in claims))
+
+    async def _admitted(self, members: list[Member]) -> list[Member]:
         refusals = await asyncio.gather(*map(self._refusal_of, members))
         admitted = []
         for member, refusal in zip(members, refusals, strict=True):
@@ -131,14 +157,7 @@ class _Job:
                 self._conclude(member, refusal)
         # What blocks a key so far lies behind the admitted ones.
         self._blocked_keys.clear()
-        await self._halve(admitted)
-        for member in members:
-            if claim := member.claim:
-                member.claim = None
-                await claim.release()
-        # Only now, when it is known whether these failures were the start of an outage.
-        for member in members:
-            self._report(member, self._failures.get(member))
+        return admitted
 
     async def _refusal_of(self, member: Member) -> HandlerResult | None:
         handler, outages, decoded = self._handler, self._crew.outages, member.decoded
@@ -163,15 +182,17 @@ class _Job:
     async def _halve(self, members: list[Member]) -> None:
         if not (members := list(filter(self._may_run, members))):
             return
-        call, result = await self._caller.run(members)
+        call, result = await self._caller.run(members, self._calls)
         if result.error is None:
             claims = [it.claim for it in members if it.claim]
             for member in members:
                 member.claim = None
             await asyncio.gather(*map(self._crew.invoker.record, claims))
-        elif call.is_running:
-            self._keep_claims_until_it_returns(call, members)
-        elif len(members) > 1 and self._may_be_one_events_fault(result.error):
+        elif len(members) > 1 and self._is_down and not is_permanent(result.error):
+            self._unhalved += members
+        elif len(members) > 1 and not self._postpones_all(result.error, members):
+            for member in members:
+                member.decoded = member.message.decode_afresh()
             await self._halve(members[: len(members) // 2])
             return await self._halve(members[len(members) // 2 :])
         for member in members:
@@ -179,16 +200,9 @@ class _Job:
             self._conclude(member, result)
             result = msgspec.structs.replace(result, emitted=())  # They are reported once.
 
-    def _may_be_one_events_fault(self, error: Exception) -> bool:
-        is_down = self._handler.name in self._crew.outages.down()
-        return not is_down and asked_delay(error) is None
-
-    def _keep_claims_until_it_returns(self, call: Call, members: list[Member]) -> None:
-        claims = [it.claim for it in members if it.claim]
-        if call.thread and not call.thread.has_returned:
-            call.thread.on_return = lambda: [self._crew.tasks.start(it.release()) for it in claims]
-            for member in members:
-                member.claim = None
+    def _postpones_all(self, error: Exception, members: list[Member]) -> bool:
+        rules = self._intake.rules
+        return asked_delay(error) is not None and all(may_ask(it.attempt, rules) for it in members)
 
     def _may_run(self, member: Member) -> bool:
         return not member.is_void and member.key not in self._blocked_keys

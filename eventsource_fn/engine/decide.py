@@ -108,7 +108,7 @@ def decide(results: Iterable[HandlerResult], attempt: Attempt, rules: Rules) -> 
     delay = max(policy.delay_after(attempt.number) for policy in with_retries or policies)
     retry = Decision(Outcome.RETRY, max([delay, *asked]))
     if all(_is_excused(*failure, attempt, rules) for failure in failures):
-        if asked and _may_ask(attempt, rules):
+        if asked and may_ask(attempt, rules):
             return _as_asked(max(asked), attempt, rules)
         return _without_blame(errors, retry, bool(with_retries), attempt, rules)
     if rules.source.refuses_untyped and not attempt.names_a_type:
@@ -123,7 +123,7 @@ def decide(results: Iterable[HandlerResult], attempt: Attempt, rules: Rules) -> 
     return Decision(Outcome.RETRY, min(retry.delay, share), True)
 
 
-def _may_ask(attempt: Attempt, rules: Rules) -> bool:
+def may_ask(attempt: Attempt, rules: Rules) -> bool:
     # A function keeps no count of its own, but each postponement is one more delivery.
     return (
         attempt.asked if rules.is_worker else attempt.number - 1
@@ -139,7 +139,7 @@ def _as_asked(delay: float, attempt: Attempt, rules: Rules) -> Decision:
 
 def _is_excused(handler: str, error: Exception, attempt: Attempt, rules: Rules) -> bool:
     if asked_delay(error) is not None:
-        return _may_ask(attempt, rules)
+        return may_ask(attempt, rules)
     if isinstance(error, ClaimedElsewhereError):
         # Postponements last over a second each. A claim that outlasts both its handler's timeout
         # and a dead worker's lease is held by a thread that hangs, and may never be released.

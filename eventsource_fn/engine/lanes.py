@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
+from itertools import dropwhile, islice
 from typing import Generic, Protocol, TypeVar
 
 from .tasks import Tasks
@@ -95,9 +96,8 @@ class Lanes(Generic[T]):
             self._leave_lane(message)
 
     def behind(self, message: T) -> Iterator[T]:
-        """For the one that holds its key; none for another."""
-        lane = iter(self._by_key.get(message.key, ()))
-        return lane if next(lane, None) is message else iter(())
+        lane = self._by_key.get(message.key, ())
+        return islice(dropwhile(lambda each: each is not message, lane), 1, None)
 
     def is_burst_over(self, now: float) -> bool:
         """Whether handlers have had this round of the event loop for long enough."""

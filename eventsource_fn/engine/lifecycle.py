@@ -145,6 +145,10 @@ class Lifecycle:
         verdict.failures = verdict.failures or self._earlier_failures
         self._settle(verdict)
 
+    def decode_afresh(self) -> None:
+        """A handler may have changed a list or a dict of the event."""
+        self.events, _ = read(self.delivery, self._parts.decoder, self._intake.rules)
+
     def _is_with_a_batch(self) -> bool:
         """Its batch is running, or has left it nothing to do but to be settled."""
         admission = self.admission
@@ -248,8 +252,7 @@ class Lifecycle:
         self._earlier_failures, self._doubt = verdict.failures, None
         # What has been reported with this verdict is not reported with the next one again.
         self.results = {at: HandlerResult(at[1]) for at in self.results}
-        # Decoded afresh, since a handler may have changed a list or a dict of the event.
-        self.events, _ = read(self.delivery, self._parts.decoder, rules)
+        self.decode_afresh()
         self._enter(WAITING)
         self._lanes.park(self, keeps_key=rules.waits_keep_the_key)
         if self.attempt.down_since and not is_for_a_set_time:

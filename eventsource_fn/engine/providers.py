@@ -50,6 +50,8 @@ class Supply:
                 value = await (self._enter if source.is_async else self._enter_on_thread)(start)
             else:
                 value = await (start() if source.is_async else self._thread.run(start))
+                if inspect.iscoroutine(value):  # as from `lambda: connect()`
+                    value = await value
             self._values[source.function] = value
         return self._values[source.function]
 

@@ -6,10 +6,21 @@ import uuid
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
+from enum import Enum
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 import pytest
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
+from pydantic import (
+    UUID4,
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+    field_validator,
+)
 from pydantic.alias_generators import to_camel
 
 from eventsource_fn import (
@@ -262,3 +273,96 @@ def test_we_never_import_pydantic_first():
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "eventsource_fn.app.models" in modules
     assert "pydantic" not in modules
+
+
+def test_a_value_that_would_change_on_the_way_is_refused_but_not_a_change_of_form():
+    class Part(BaseModel):
+        pass
+
+    class Larger(Part):
+        size: int
+
+    class Offer(BaseModel):
+        discount: int = Field(0, serialization_alias="Discount")
+        limit: float | None = None
+        parts: list[Part] = []
+        notes: dict[str, Any] = {}
+        local: str = Field("", exclude=True)
+        event_id: int | None = None
+
+    for name, value in [("discount", 5), ("limit", float("inf")), ("parts", [Larger(size=1)])]:
+        with pytest.raises(ValueError, match=f"`{name}` would arrive"):
+            make_context().emit(Offer(**{name: value}))
+    app, seen = collecting(Offer)
+    deliver(app, Offer(notes={"by": (user := uuid.uuid4())}, local="mine"))
+    assert seen == [Offer(notes={"by": str(user)})]
+
+
+def test_every_usual_way_to_name_a_type_is_honoured():
+    class Kind(Enum):
+        B = "b"
+
+    class ByLiteral(BaseModel):
+        event_type: Literal["a"]
+
+    class ByEnum(BaseModel):
+        event_type: Kind = Kind.B
+
+    class ByAlias(BaseModel):
+        kind: Literal["c"] = Field("c", alias="event_type")
+
+    @dataclass
+    class DataByLiteral:
+        event_type: Literal["d"]
+
+    @as_event("e")
+    class Wrapper(BaseModel, Generic[TypeVar("T")]):
+        pass
+
+    app, seen = collecting(ByLiteral | ByEnum | ByAlias | DataByLiteral | Wrapper[int])
+    assert deliver(app, *({"event_type": name} for name in "abcde")).outcomes == ["acked"] * 5
+    assert deliver(app, *seen, Wrapper()).outcomes == ["acked"] * 6
+
+
+@pytest.mark.parametrize(
+    ("alias", "body"),
+    [
+        (AliasChoices("event_id", "id"), {"id": "abc"}),
+        (AliasPath("meta", "id"), {"meta": {"id": "abc"}}),
+    ],
+)
+def test_an_id_behind_an_alias_is_the_events_id(alias, body):
+    class Named(BaseModel):
+        event_id: str = Field(validation_alias=alias)
+
+    app, seen = App("orders", default_event=Named), []
+
+    @app.handler(dedupe=True)
+    def store(event: Named, ctx: Context):
+        seen.append((event.event_id, ctx.event_id))
+
+    deliver(app, body, body, broker="kafka")
+    assert seen == [("abc", "abc")]
+
+
+def test_an_emitted_id_keeps_to_its_fields_form_and_ignores_the_order_of_a_set():
+    class Versioned(BaseModel):
+        event_id: UUID4 = Field(default_factory=uuid.uuid4)
+        tags: set[int]
+
+    class Prefixed(BaseModel):
+        event_id: str = Field(default_factory=lambda: "evt_1", pattern="^evt_")
+
+    cause = Ours(aggregate_id=uuid.uuid4())
+    one, other = (make_context(cause).emit(Versioned(tags=it)) for it in ([0, 8], [8, 0]))
+    assert list(one.tags) != list(other.tags)
+    assert (one.event_id, one.event_id.version) == (other.event_id, 4)
+    assert make_context().emit(Prefixed()).event_id == "evt_1"
+
+
+def test_an_unresolved_forward_reference_stops_the_start():
+    class Unfinished(BaseModel):
+        line: "Missing"  # noqa: F821
+
+    with pytest.raises(ConfigurationError, match=r"Unfinished cannot be decoded: .*Missing"):
+        deliver(collecting(Unfinished)[0])

@@ -214,3 +214,69 @@ def test_the_deadline_cuts_a_batch_off_and_lets_it_clean_up():
     with pytest.raises(ExceptionGroup, match="the deadline came"):
         lambda_handler(app)(sqs_event(*clicks(5, users=2)), lambda_context(1.5))
     assert steps == [5]
+
+
+@pytest.mark.parametrize(
+    ("bad", "error", "down_for"),
+    [
+        ([30], PermanentError, 10),
+        ([3, 4, 5, 6, 7, 10], ValueError, 0),
+        ([30], RetryLater(1), 0),
+    ],
+    ids=["during an outage", "a false outage", "postponed too often"],
+)
+@virtual
+async def test_no_good_row_shares_the_fate_of_a_bad_one(bad, error, down_for):
+    app, back_at = App("orders", max_retries=0, max_postponements=2), time.monotonic() + down_for
+
+    @app.handler(batch=64 if len(bad) > 1 else 20)
+    async def store(events: list[Click]):
+        if any(event.n in bad for event in events):
+            raise error
+        if time.monotonic() < back_at:
+            raise ConnectionError
+
+    bus, events = EmulatedBus("redis"), clicks(64)
+    await bus.run(app, *events, outage_limit=900)
+    assert {it.event_id for it in await bus.dead_letters()} == {events[n].event_id for n in bad}
+
+
+def test_a_plain_call_that_times_out_is_halved_once_it_has_returned():
+    app, batches = storing(
+        lambda numbers: time.sleep(0.7 * (3 in numbers)), timeout=0.5, max_retries=0, dedupe=True
+    )
+    events = clicks(4)
+    assert [it.event_id for it in deliver(app, *events).dead_letters] == [events[3].event_id]
+    assert [0, 1] in batches and [2] in batches
+
+
+def test_the_halves_do_not_see_what_the_failed_call_changed():
+    class Tagged(Event):
+        tags: list[int]
+
+    app, stored = App("orders"), []
+
+    @app.handler
+    def store(events: list[Tagged]):
+        refusing(3)(tags := [event.tags.pop() for event in events])
+        stored.extend(tags)
+
+    deliver(app, *(Tagged(tags=[n]) for n in range(4)))
+    assert stored == [0, 1, 2]
+
+
+async def test_a_stop_acknowledges_nothing_behind_an_event_that_it_hands_back():
+    app, began = App("orders"), asyncio.Event()
+
+    @app.handler
+    async def store(events: list[Click | Left]):
+        pass
+
+    @app.handler
+    async def audit(event: Click):
+        began.set()
+        await asyncio.sleep(0.1)
+
+    async with EmulatedBus("fifo").worker(app, *clicks(2, users=1), Left(user="u0")) as log:
+        await began.wait()
+    assert log.outcomes() == ["acked"]

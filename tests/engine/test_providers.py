@@ -255,3 +255,13 @@ def test_a_mistake_is_refused_at_registration_with_the_parameters_name(provider,
 
     with pytest.raises(ConfigurationError, match=f"handler bill: parameter `db`: .*{message}"):
         make_app(bill)
+
+
+def test_a_default_does_not_hide_a_provider_and_a_coroutine_is_awaited():
+    seen = []
+
+    def bill(event: Order, db: Annotated[str, Depends(lambda: asyncio.sleep(0, "db"))] = ""):
+        seen.append(db)
+
+    deliver(make_app(bill), Order())
+    assert seen == ["db"]

@@ -50,12 +50,14 @@ class Visibility:
         _, _, _, region, account, name = arn.split(":")
         self._client = self._client or boto3.Session().client("sqs", region_name=region)
         url = f"{self._client.meta.endpoint_url}/{account}/{name}"
+        failed = []
         for at in range(0, len(entries), 10):
             reply = self._client.change_message_visibility_batch(
                 QueueUrl=url, Entries=entries[at : at + 10]
             )
-            if failed := reply.get("Failed"):
-                raise RuntimeError(f"{failed[0].get('Code')}: {failed[0].get('Message')}")
+            failed += reply.get("Failed", ())
+        if failed:
+            raise RuntimeError(f"{failed[0].get('Code')}: {failed[0].get('Message')}")
 
 
 def _entries(records: Sequence[Any], verdicts: Sequence[Verdict]) -> list[dict[str, Any]]:
