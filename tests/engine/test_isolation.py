@@ -174,4 +174,5 @@ def test_the_dead_letter_names_the_record_that_failed():
 
 def test_an_app_shows_only_what_the_manual_names():
     public = {name for name in dir(App("orders")) if not name.startswith("_")}
-    assert public == {"name", "handler", "schedule", "ignore", "include", "dispatch", "close"}
+    registering = {"handler", "schedule", "middleware", "on_dead_letter", "upcast"}
+    assert public == {"name", "ignore", "include", "dispatch", "close", *registering}
