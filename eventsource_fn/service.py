@@ -21,7 +21,6 @@ from .codec.decoding import Decoder
 from .engine.attempts import Crew
 from .engine.clock import Clock
 from .engine.dedupe import DedupeStore
-from .engine.gates import Gate
 from .engine.intake import Intake
 from .engine.invoke import Invoker
 from .engine.lanes import Lanes
@@ -96,13 +95,9 @@ class Service:
                 states[lifespan] = await lifespan.enter(self._lose_lifespan)
         await self.raise_failure()
         invoker = Invoker(manifest, states, overrides.get() or {}, store, self.watchdog, self.tasks)
-        gates = {
-            it.name: Gate(it, self.tasks, keeps_rates.get())
-            for it in manifest.handlers
-            if it.concurrency or it.rate
-        }
+        gates, admission = _waiting_rooms(manifest, self.tasks)
         crew = Crew(invoker, self._lanes, self.watchdog, self._outages, self.tasks, gates)
-        self._parts = Parts(manifest, decoder, crew, self._clock, _admission_of(manifest))
+        self._parts = Parts(manifest, decoder, crew, self._clock, admission)
         self.manifest = manifest
 
     def submit(self, intake: Intake, deliveries: Iterable[Delivery]) -> list[Lifecycle]:
@@ -168,9 +163,12 @@ class Service:
             intake.hold_all(even_if_running=even_if_running)
 
 
-def _admission_of(manifest: Manifest) -> Any:
-    if not any(it.batch or it.concurrency or it.rate for it in manifest.handlers):
-        return None
-    from .engine.admission import Admission  # Only the apps that need it pay for importing it.
+def _waiting_rooms(manifest: Manifest, tasks: Tasks) -> tuple[dict[str, Any], Any]:
+    """The gates, and the class that takes a message through them and through its batches."""
+    limited = [it for it in manifest.handlers if it.concurrency or it.rate]
+    if not limited and not any(it.batch for it in manifest.handlers):
+        return {}, None
+    from .engine.admission import Admission
+    from .engine.gates import Gate
 
-    return Admission
+    return {it.name: Gate(it, tasks, keeps_rates.get()) for it in limited}, Admission

@@ -35,3 +35,10 @@ def derived_id(*parts: str | bytes) -> str:
         digest.update(b"%d:" % len(data))
         digest.update(data)
     return str(uuid.UUID(bytes=digest.digest()[:16], version=5))
+
+
+def as_uuid(event_id: str) -> uuid.UUID:
+    try:
+        return uuid.UUID(event_id)
+    except ValueError:
+        return uuid.UUID(derived_id(event_id))

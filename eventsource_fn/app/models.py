@@ -35,6 +35,11 @@ class Carried(Event, tag_field="<carried>"):
     event_type: str  # pyright: ignore[reportIncompatibleMethodOverride]
     model: Any
 
+    def copy_of_model(self) -> Any:
+        import copy
+
+        return copy.deepcopy(self.model)
+
     @property
     def ordering_key(self) -> str | None:
         model = self.model

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -21,9 +20,11 @@ from .encoding import Message, encode, wrap
 from .envelopes import Content, Fields, text_of, unwrap
 from .lenient import respell
 from .limits import SAFE_BYTES, check_limits
-from .models import adapter_of
 from .structs import StructAdapter, union_decoder
 from .ticks import TickRequest, find_tick, job_of_schedule
+
+if TYPE_CHECKING:
+    from .models import ModelAdapter
 
 _TICK = wire_name(Tick)
 _AWS_SCHEDULE = "Scheduled Event"
@@ -55,7 +56,7 @@ class Decoded(msgspec.Struct, eq=False):
             return _raw(unwrap(encode(event).body, {})[0], self)
         # A user's class need not be frozen, handlers run at once, and a batch may run again.
         is_shared = len(self.handlers) > 1 or handler.batch
-        return copy.deepcopy(event.model) if is_shared else event.model
+        return event.copy_of_model() if is_shared else event.model
 
 
 class Decoder:
@@ -64,10 +65,7 @@ class Decoder:
     def __init__(self, manifest: Manifest) -> None:
         self._app = manifest
         self._routes = manifest.routes
-        self._adapters = {
-            name: StructAdapter(it.cls) if issubclass(it.cls, Event) else adapter_of(it.cls)
-            for name, it in self._routes.items()
-        }
+        self._adapters = {name: _adapter_of(it.cls) for name, it in self._routes.items()}
         self._wildcards = handlers_of(RawEvent, manifest.handlers)
         self._spellings = {_letters(n): n for n, route in self._routes.items() if route.handlers}
         is_standard = not manifest.type_field and not manifest.id_field
@@ -245,6 +243,14 @@ def messages_of(bodies: Iterable[bytes], app: Manifest, with_keys: bool) -> Iter
         except Exception:
             key = None  # The engine reports this when the message is delivered.
         yield message if key is None else Message(message.body, message.headers, str(key))
+
+
+def _adapter_of(cls: type) -> StructAdapter | ModelAdapter:
+    if issubclass(cls, Event):
+        return StructAdapter(cls)
+    from .models import adapter_of
+
+    return adapter_of(cls)
 
 
 def _letters(event_type: str) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 from uuid import UUID
 
@@ -10,10 +9,9 @@ import msgspec
 from msgspec.structs import replace
 
 from ..app.events import DomainEvent, Event
-from ..app.ids import derived_id, is_default
+from ..app.ids import as_uuid, derived_id, is_default
 from ..app.models import Carried, carried, fields_of, own_object
 from .encoding import encode
-from .models import as_uuid
 from .pydantic_fields import encode_field, to_json
 
 _LINEAGE = {"aggregate_id", "correlation_id", "causation_id", "tenant_id"}
@@ -40,7 +38,7 @@ class Outbox:
             raise RuntimeError("ctx.emit was called after its handler had finished")
         encode(event := carried(given))  # A bad event is reported at the line that emitted it.
         if isinstance(event, Carried):  # The handler may go on changing its object.
-            event = replace(event, model=copy.deepcopy(event.model))
+            event = replace(event, model=event.copy_of_model())
         parent = own_object(self.cause) if _has_lineage(self.cause) else None
         if _has_lineage(event) and _is_default(event, "correlation_id"):
             own = UUID(derived_id(self.cause.event_id))

@@ -15,7 +15,6 @@ from ..app.events import DomainEvent, RawEvent
 from ..app.models import Carried, carried, own_object
 from ..app.text import clip
 from .limits import check_limits
-from .models import adapter_of
 from .pydantic_fields import decode_field, to_json
 
 NO_HEADERS: Mapping[str, str] = MappingProxyType({})
@@ -57,6 +56,8 @@ def encode(given: object) -> Message:
     event = carried(given)
     try:
         if isinstance(event, Carried):
+            from .models import adapter_of
+
             body = adapter_of(type(event.model)).write(event)
         else:
             body = to_json(_flatten(event) if isinstance(event, RawEvent) else event)

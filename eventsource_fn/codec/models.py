@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from datetime import datetime
 from typing import Any
-from uuid import UUID
 
 import msgspec
 from msgspec import Raw
 
 from ..app.errors import ConfigurationError, DeserializationError
-from ..app.ids import derived_id
+from ..app.ids import as_uuid
 from ..app.models import Carried, carry, fields_of, is_model_class, is_pydantic, type_name
 from ..app.text import one_line
 from .pydantic_fields import from_json, to_json
@@ -92,12 +90,6 @@ class ModelAdapter:
 
 
 adapter_of: Callable[[Any], ModelAdapter] = functools.lru_cache(maxsize=4096)(ModelAdapter)
-
-
-def as_uuid(event_id: str) -> UUID:
-    with suppress(ValueError):
-        return UUID(event_id)
-    return UUID(derived_id(event_id))
 
 
 def _refuse_changes(sent: Any, arrived: Any, path: str, skipped: tuple[str, ...] = ()) -> None:

@@ -6,7 +6,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Coroutine, Hashable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -15,7 +15,6 @@ from ..app.text import one_line
 from ..codec.decoding import Decoded
 from .calls import Call, log_failure
 from .decide import Attempt, failures_of
-from .gates import Gate
 from .intake import Intake
 from .invoke import Invoker
 from .lanes import Lanes
@@ -25,6 +24,9 @@ from .tasks import Task, Tasks, start_eagerly
 from .telemetry import Trace
 from .values import Delivery, HandlerResult
 from .watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from .gates import Gate
 
 log = logging.getLogger("eventsource_fn")
 

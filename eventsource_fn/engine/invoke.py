@@ -21,7 +21,6 @@ from ..codec.emitting import Outbox
 from .calls import Call, Run
 from .dedupe import Claim, DedupeStore
 from .frames import forget_frames
-from .hooks import wrapped_in
 from .tasks import Tasks
 from .threads import ThreadCall
 from .values import HandlerResult
@@ -86,6 +85,8 @@ class Invoker:
         elif handler.needs == _EVENT and takes_context:
             run = _without_context(run)
         for middleware in reversed(handler.middleware):
+            from .hooks import wrapped_in
+
             run = wrapped_in(middleware, run)
         run = self._within(handler.timeout, run)
         return self._with_context(run) if takes_context else _with_event(handler, run)

@@ -22,8 +22,7 @@ from ..codec.decoding import Decoder
 from .attempts import Crew, Run
 from .calls import Call
 from .clock import Clock, Timer
-from .decide import HOLD, Decision, decide, first_attempt
-from .hooks import announce
+from .decide import ACK, HOLD, Decision, decide, first_attempt
 from .intake import Intake
 from .reading import read
 from .results import Results, successes_of, verdict_of
@@ -171,6 +170,8 @@ class Lifecycle:
         )(text)
 
     async def _conclude(self) -> None:
+        if self.results and all(it.error is None for it in self.results.values()):
+            return self._settle(self._verdict(ACK))  # Nearly always, and no fact could change it.
         attempt, outages = self.attempt, self._parts.crew.outages
         attempt.seconds_left = self._intake.deadline - time.monotonic()
         attempt.names_a_type = bool(self.events[0].event_type)
@@ -287,6 +288,8 @@ class Lifecycle:
             for name, _ in verdict.failures:
                 self._parts.crew.outages.forget(name, verdict.event_id)
             if hooks := self._parts.manifest.dead_letter_hooks:
+                from .hooks import announce
+
                 self.verdict, group = verdict, rules.source.group or self._parts.manifest.name
                 with suppress(asyncio.CancelledError):
                     await announce(verdict.cause.letter_of(self.delivery, group), hooks)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..app.errors import NO_HANDLER
 from ..codec.decoding import Decoded
-from .decide import Decision, Rules, failures_of
+from .decide import ACK, Decision, Rules, failures_of
 from .values import Cause, Delivery, HandlerResult, Outcome, Verdict
 
 # The place of the event in its message, and the handler's name.
@@ -26,7 +26,7 @@ def verdict_of(
     rules: Rules,
 ) -> Verdict:
     """Of several events, it names the first that failed."""
-    subject, failures = events[0], failures_of(results.values(), rules)
+    subject, failures = events[0], [] if decision is ACK else failures_of(results.values(), rules)
     if failures:
         failed = [at for at in sorted(results) if failures_of([results[at]], rules)]
         subject, failures = (

@@ -176,3 +176,16 @@ def test_an_app_shows_only_what_the_manual_names():
     public = {name for name in dir(App("orders")) if not name.startswith("_")}
     registering = {"handler", "schedule", "middleware", "on_dead_letter", "upcast"}
     assert public == {"name", "ignore", "include", "dispatch", "close", *registering}
+
+
+def test_a_plain_app_imports_none_of_the_optional_features():
+    code = (
+        "import sys; from examples.orders import OrderPlaced, app; "
+        "from eventsource_fn.testing import deliver; "
+        "deliver(app, OrderPlaced(order_id='1', sku='MUG', total=1, card='tok_visa')); "
+        "print(*sys.modules)"
+    )
+    modules = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert "eventsource_fn.engine.invoke" in modules
+    optional = ("codec.models", "upcasting", "providers", "hooks", "gates", "batches", "pydantic")
+    assert [name for name in modules if name.endswith(optional)] == []
