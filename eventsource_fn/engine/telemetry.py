@@ -10,13 +10,13 @@ import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from ..app.errors import HandlerDispatchError
+from ..app.handlers import Handler
 from ..app.models import own_object
 from ..app.text import clip, describe
 from ..codec.decoding import Decoded
-from .calls import Call
 from .values import HandlerResult, Outcome, Source, Verdict
 
 log = logging.getLogger("eventsource_fn")
@@ -143,6 +143,15 @@ class Telemetry:
                     provider.force_flush(int(seconds * 1000))
 
 
+class _Call(Protocol):
+    handler: Handler
+    decoded: Decoded
+    started: float
+
+
+C = TypeVar("C", bound=_Call)
+
+
 class Trace:
     """The spans of one attempt. They are current in `context`, which handlers get copies of."""
 
@@ -168,7 +177,7 @@ class Trace:
         return self.context
 
     async def handle(
-        self, call: Call, invoke: Callable[[Call], Awaitable[HandlerResult]]
+        self, call: C, invoke: Callable[[C], Awaitable[HandlerResult]]
     ) -> HandlerResult:
         labels: Attributes = {"eventsource.handler.name": call.handler.name}
         attributes = _event(call.decoded) | labels
