@@ -28,6 +28,7 @@ class RabbitDeadLetters(RabbitSender, DeadLetterBrowser):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._removed: set[int] = set()  # the tags, of the current page
+        self._covered: dict[Any, int] = {}  # by channel: the tag up to which all are acknowledged
 
     async def scan(self) -> AsyncGenerator[list[DeadLetter]]:
         """Takes each message without acknowledging it; closing the channel puts them all back."""
@@ -105,14 +106,27 @@ class RabbitDeadLetters(RabbitSender, DeadLetterBrowser):
         await self._ack(parcels)
 
     async def _ack(self, parcels: Sequence[wire.Parcel]) -> None:
+        """With 32 commands under way to a quorum queue, a channel saves up further acks, and drops
+        them when it closes. So one ack covers as many as it can, and the others are paced.
+        """
+        if not parcels:
+            return
+        channel, tags = parcels[0].channel, {parcel.tag for parcel in parcels}
+        covered = before = self._covered.get(channel, 0)
+        while covered + 1 in tags:
+            covered += 1
         with self.address.failing_to(f"remove from {self.names.dlq} on"):
-            for number, parcel in enumerate(parcels, 1):
-                await parcel.channel.basic_ack(parcel.tag)
-                self._removed.add(parcel.tag)
-                # With 32 commands under way to a quorum queue, a channel saves up further acks, and
-                # drops them when it closes. A question to the queue lets it catch up.
-                if number % 16 == 0 or number == len(parcels):
-                    await parcel.channel.queue_declare(self.names.dlq, passive=True)
+            if covered > before:
+                await channel.basic_ack(covered, multiple=True)
+                self._covered = {channel: covered}
+                self._removed.update(range(before + 1, covered + 1))
+            for number, tag in enumerate(sorted(tag for tag in tags if tag > covered), 1):
+                await channel.basic_ack(tag)
+                self._removed.add(tag)
+                if number % 16 == 0:
+                    await channel.queue_declare(self.names.dlq, passive=True)
+                    await asyncio.sleep(0.02)
+            await channel.queue_declare(self.names.dlq, passive=True)
 
     async def _take(self, channel: Any, count: int) -> list[Any]:
         # A consumer per page: its prefetch is all that keeps the broker from sending everything.
