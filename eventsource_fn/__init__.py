@@ -11,7 +11,7 @@ from .app.errors import (
     RetryLater,
     ServiceError,
 )
-from .app.events import DomainEvent, Event, RawEvent, Tick
+from .app.events import Base64Bytes, DomainEvent, Event, RawEvent, Tick
 from .app.models import as_event
 from .app.signatures import Depends
 from .application import App
@@ -22,6 +22,7 @@ from .engine.values import DeadLetter, FailureDetail
 
 __all__ = [
     "App",
+    "Base64Bytes",
     "BlockingPublisher",
     "BrokerError",
     "ConfigurationError",

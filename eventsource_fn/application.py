@@ -5,17 +5,18 @@ from __future__ import annotations
 import inspect
 import math
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import Any, Literal, Protocol, TypeVar, overload
 
 from msgspec.structs import replace
 
 from .app.context import Context
 from .app.errors import ConfigurationError
-from .app.events import Event, Tick
+from .app.events import Event, Tick, refuse_unclear_bytes
 from .app.handlers import Dedupe, Handler, check_timeout, inspect_handler
 from .app.lifespan import Lifespan
-from .app.manifest import Manifest, Upcast
+from .app.manifest import BodyDecoder, Manifest, Upcast
 from .app.models import carried, is_event_class, own_object, type_name
 from .app.policy import RetryPolicy
 from .app.routes import classes_of, routes_of
@@ -49,7 +50,8 @@ class App:
         lifespan: Any = None,
         type_field: str | None = None,
         id_field: str | None = None,
-        default_event: type | None = None,
+        default_event: type | Mapping[str, type] | None = None,
+        decoder: BodyDecoder | None = None,
         dedupe_ttl: float = 14 * 24 * 3600,
         timeout: float = 900.0,
         outage_limit: float = 900.0,
@@ -62,8 +64,7 @@ class App:
             raise ConfigurationError(f"concurrency must be 1 or more, not {concurrency!r}")
         if not dedupe_ttl >= 1:
             raise ConfigurationError(f"dedupe_ttl must be 1 or more seconds, not {dedupe_ttl!r}")
-        if default_event is not None and not _names_a_type(default_event):
-            raise ConfigurationError("default_event must be an event class")
+        _check_reading(type_field, id_field, default_event, decoder)
         if on_unknown not in ("skip", "dead_letter"):
             raise ConfigurationError(f'on_unknown is "skip" or "dead_letter", not {on_unknown!r}')
         if not isinstance(ordered, bool):
@@ -83,7 +84,10 @@ class App:
             dedupe_ttl=dedupe_ttl,
             type_field=type_field,
             id_field=id_field,
-            default_event=default_event,
+            default_event=dict(default_event)
+            if isinstance(default_event, Mapping)
+            else default_event,
+            decoder=decoder,
         )
         self._handlers: dict[str, Handler] = {}  # jobs too
         self._ignored: set[str] = set()
@@ -258,7 +262,10 @@ class App:
             )
         if Tick in handler.event_classes and not handler.schedule:
             raise ConfigurationError(f"{handler.name} takes a Tick: register it with @app.schedule")
-        classes_of([*self._handlers.values(), handler], self._settings.default_event)
+        classes_of([*self._handlers.values(), handler], self._settings.default_events)
+        with suppress(NameError, TypeError):  # The start reports a class that is not complete.
+            for cls in handler.event_classes:
+                refuse_unclear_bytes(cls)
         self._handlers[handler.name] = replace(handler, lifespan=handler.lifespan or self._lifespan)
         self._manifest = None
 
@@ -276,7 +283,7 @@ def manifest_of(app: App) -> Manifest:
             ),
             handlers=handlers,
             jobs={each.name: each for each in wrapped if each.schedule},
-            routes=routes_of(handlers, app._settings.default_event),
+            routes=routes_of(handlers, app._settings.default_events),
             upcasts=dict(app._upcasts),
             ignored=frozenset(app._ignored),
             dead_letter_hooks=tuple(dict.fromkeys(app._dead_letter_hooks)),
@@ -289,6 +296,23 @@ def _publish_of(publisher: CanPublish) -> Publish:
     if getattr(publisher, "_keeps_envelopes", False):
         return publisher.publish
     return lambda *events: publisher.publish(*map(own_object, events))
+
+
+def _check_reading(type_field: object, id_field: object, default: object, decoder: object) -> None:
+    for name, path in (("type_field", type_field), ("id_field", id_field)):
+        if path is not None and not isinstance(path, str):
+            raise ConfigurationError(f"{name} is a key, a dotted path or a header's name")
+    by_source = default if isinstance(default, Mapping) else {"": default} if default else {}
+    if not all(isinstance(name, str) and _names_a_type(cls) for name, cls in by_source.items()):
+        raise ConfigurationError(
+            "default_event must be an event class, or a mapping from sources' names to classes"
+        )
+    if decoder is not None and (
+        not callable(decoder)
+        or not accepts(decoder, 2)
+        or inspect.iscoroutinefunction(routine_of(decoder))
+    ):
+        raise ConfigurationError("a decoder has the form `def decode(body, headers)`")
 
 
 def _policy_fields(max_retries: int | None, retry_delay: float | None) -> dict[str, Any]:

@@ -1,12 +1,17 @@
 import asyncio
+import json
+import re
 import threading
 import time
+import uuid
 from collections import Counter
+from decimal import Decimal
 
 import boto3
 import pytest
+from pydantic import BaseModel, Field
 
-from eventsource_fn import App, ConfigurationError, Context, HandlerDispatchError
+from eventsource_fn import App, ConfigurationError, Context, Event, HandlerDispatchError
 from eventsource_fn.application import manifest_of
 from eventsource_fn.engine.dedupe import MemoryStore, Status
 from eventsource_fn.runtimes.aws import lambda_handler
@@ -15,6 +20,7 @@ from eventsource_fn.testing import deliver, lambda_context, sqs_event
 from tests.support import servers, until
 from tests.support.buses import Bus, unique
 from tests.support.orders import Order, Shipped, body, make_app, order
+from tests.support.producers import collecting
 from tests.support.workers import Workers
 
 
@@ -182,3 +188,69 @@ def test_a_thread_that_timed_out_and_has_returned_holds_no_later_claim():
 
     bodies = body("e", fails=1), Shipped(order="1")
     assert deliver(app, *bodies, broker="kafka").outcomes.count("acked") == 2
+
+
+async def test_a_record_keeps_its_fingerprint(store):
+    await store.record(key := unique(), 30, "a1 b2")
+    assert await store.claim(key, "next", 30) == "a1 b2"
+
+
+class Booked(Event):
+    seat: str
+    price: Decimal = Decimal(1)
+    tags: set[str] = set()
+
+
+class Cancelled(Booked):
+    pass
+
+
+class Stamped(BaseModel):
+    seat: str
+    token: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+
+def booking(kind="Booked", **fields):
+    return {"eventType": kind, "eventId": 77, "seat": "A", **fields}
+
+
+@pytest.mark.parametrize("cls", [Booked, list[Booked], Event])
+@pytest.mark.parametrize("other", [booking(seat="B"), booking("Cancelled")])
+def test_another_event_under_a_recorded_id_is_a_dead_letter(cls, other):
+    app = collecting(cls, dedupe=True)
+    (letter,) = deliver(app, booking(), other, booking()).dead_letters
+    assert (len(app.seen), letter.attempts, json.loads(letter.body)) == (1, 1, other)
+    assert re.search("the id 77 .* id_field=", letter.error_message)
+
+
+@pytest.mark.parametrize(
+    ("first", "again"),
+    [
+        (booking(occurred_at=1), booking(occurred_at=2, undeclared=True)),
+        (booking(), booking(price="1.00")),
+        (booking(tags=list("abcdef")), booking(Tags=list("fedcba"))),
+        (booking("Stamped"), booking("Stamped", occurred_at=2)),
+    ],
+)
+def test_the_same_event_in_other_words_is_skipped(first, again):
+    app = collecting(Booked | Stamped, dedupe=True)
+    assert (deliver(app, first, again).outcomes, len(app.seen)) == (["acked"] * 2, 1)
+
+
+def test_a_key_function_is_taken_at_its_word():
+    app = collecting(Booked, dedupe=lambda event: event.event_id)
+    assert deliver(app, booking(), booking(seat="B")).outcomes == ["acked"] * 2
+    assert len(app.seen) == 1
+
+
+async def test_a_record_outlasts_a_change_to_the_class(make_bus, monkeypatch):
+    class Later(Event, tag="Booked"):
+        seat: str
+        row: int = 0
+
+    bus = make_bus("redis")
+    monkeypatch.setenv("EVENTSOURCE_FN_DEDUPE_STORE", bus.url)
+    for cls, calls in ((Booked, 1), (Later, 0)):
+        app = collecting(cls, App(bus.prefix), dedupe=True)
+        assert (await bus.run(app, booking(row=3))).outcomes() == ["acked"]
+        assert len(app.seen) == calls

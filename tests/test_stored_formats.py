@@ -10,6 +10,7 @@ import redis
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 
 from eventsource_fn import App, Context
+from eventsource_fn.brokers.letters import progress_in
 from eventsource_fn.testing import deliver
 from tests.support.buses import unique
 from tests.support.orders import Order, Shipped, make_app, order
@@ -208,3 +209,22 @@ async def test_a_kafka_commit_of_version_2_names_its_culprit(make_bus):
         await consumer.commit({partition: (0, note)})
     await bus.run(make_app())
     assert [letter.error_type for letter in await bus.dead_letters()] == ["ProcessCrashError"]
+
+
+@pytest.mark.parametrize("digest", ["fd9f8214b82dced4f771b9c1", "437addbf2a971fc1fc5a3bcf"])
+async def test_either_digest_of_a_version_3_fingerprint_matches(make_bus, digest):
+    bus, app = make_bus("redis"), App("orders")
+    url, name = f"{bus.url.rstrip('/')}/3", f"eventsource-fn:dedupe:{DEDUPE_KEY}"
+    with redis.Redis.from_url(url) as client:
+        client.mset({name: "done", f"eventsource-fn:dedupe:fields:{{{name}}}": digest})
+
+    @app.handler(dedupe=True)
+    async def send_receipt(event: Order): ...
+
+    log = await bus.run(app, BODY, BODY.replace(b":0}", b":1}"), dedupe_store=url)
+    assert sorted(log.outcomes()) == ["acked", "dead_lettered"]
+
+
+def test_a_postponement_of_version_2_keeps_its_count_and_its_mark():
+    progress = progress_in('{"asked":99,"replayed":true}')
+    assert (progress.asked, progress.replayed) == (99, True)

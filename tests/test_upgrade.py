@@ -1,11 +1,14 @@
 """A worker of version 0.1, taken from this repository's history, in one group with today's."""
 
+import json
 import subprocess
+import sys
 
 import pytest
 
 from tests.support import ROOT, missing, until
 from tests.support.orders import body, order, shaky_app
+from tests.support.producers import cloudevent, event_grid, eventbridge, pubsub, sns
 from tests.support.workers import Workers
 
 RELEASE_0_1 = "490d64b"
@@ -50,3 +53,48 @@ async def test_an_old_worker_handles_what_a_new_one_postponed(bus, old_release, 
     with Workers(bus, tmp_path) as workers:
         workers.start(root=old_release)
         await until(lambda: len(set(workers.handled())) == 20)
+
+
+PRINT_IDS = """
+import json, sys
+from eventsource_fn import App, Context, Event
+from eventsource_fn.runtimes.aws import lambda_handler
+from eventsource_fn.testing import sqs_event
+
+class Placed(Event):
+    n: int
+
+class Grid(Event):
+    data: dict
+
+for body, options in json.load(sys.stdin):
+    app = App("orders", **options, default_event=Placed)
+
+    @app.handler
+    def show(event: Placed | Grid, ctx: Context):
+        print(event.event_type, event.event_id, ctx.idempotency_key)
+
+    lambda_handler(app)(sqs_event(body), None)
+"""
+
+
+def test_what_the_old_release_read_right_keeps_its_id_and_its_keys(old_release):
+    typed = {"event_type": "Placed", "n": 1}
+    bodies = [
+        {"n": 1},
+        typed,
+        typed | {"event_id": "own"},
+        {"eventType": "Placed", "eventId": 7, "n": 1},
+    ]
+    wrappers = [lambda it: it, sns, eventbridge, pubsub, lambda it: cloudevent(data=it)]
+    cases = [(a(b(body)), {}) for a in wrappers for b in wrappers for body in bodies]
+    cases += [(each({"n": 1, "ref": 9}), {"id_field": "ref"}) for each in wrappers]
+    cases += [({"n": 1, "event_id": "own"}, {}), (event_grid({"n": 1}, "Grid"), {})]
+    old, new = (
+        subprocess.check_output(
+            [sys.executable, "-c", PRINT_IDS], cwd=root, input=json.dumps(cases), text=True
+        )
+        for root in (old_release, ROOT)
+    )
+    assert old == new
+    assert len(new.splitlines()) == len(cases)

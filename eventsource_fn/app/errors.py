@@ -46,6 +46,10 @@ class NoHandlerError(PermanentError):
     is_near_miss = False  # the type differs from a handled one only in case or punctuation
 
 
+class ReusedIdError(PermanentError):
+    """`dedupe` has a record of another event under this one's id."""
+
+
 class ProcessCrashError(PermanentError):
     """The process died while this message was the only one running."""
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import re
+import sys
 from datetime import UTC, datetime
-from typing import Any, dataclass_transform
+from typing import Annotated, Any, dataclass_transform
 from uuid import UUID
 
 import msgspec
@@ -11,6 +14,14 @@ from msgspec import field
 
 from .errors import ConfigurationError
 from .ids import default_id, default_uuid
+
+# The keys of the envelope in a class that has data under the usual ones.
+DISPLACED = {"event_type": "envelope_event_type", "event_id": "envelope_event_id"}
+
+# In a `DomainEvent`, bytes that travel as base64.
+Base64Bytes = Annotated[bytes, msgspec.Meta(extra={"is_base64": True})]
+
+_Field: Any = type(field())
 
 
 def _now() -> datetime:
@@ -29,14 +40,46 @@ class _EventMeta(msgspec.StructMeta):
             probe = msgspec.defstruct("probe", ["event_type"], rename=rename)
             options.setdefault("tag_field", probe.__struct_encode_fields__[0])
             bases = (_with_renamed_envelope(bases, rename),)
-        is_ours = namespace.get("__module__") == __name__
+        is_ours = str(namespace.get("__module__")).startswith(f"{__package__}.")
         if not is_ours and "event_type" in namespace:
             raise ConfigurationError(
                 f'{name} sets event_type: name its type as in `class {name}(Event, tag="...")`'
             )
+        if not is_ours:
+            bases = _make_room_for_data(name, bases, namespace, options)
         cls = super().__new__(mcls, name, bases, namespace, **options)
         _refuse_silent_mistakes(cls, namespace)
         return cls
+
+
+def _make_room_for_data(
+    name: str, bases: tuple[type, ...], namespace: dict[str, Any], options: dict[str, Any]
+) -> tuple[type, ...]:
+    """A producer's data may have the keys of our envelope, which then moves to others."""
+    declared = _annotations(namespace)
+    for key, example in (("event_type", "kind: str"), ("event_id", "concert_id: int")):
+        is_an_id = key == "event_id" and not re.search(r"\b(int|float)\b", str(declared.get(key)))
+        if key in declared and not is_an_id:
+            raise ConfigurationError(
+                f"{name}.{key} is the event's own {key.removeprefix('event_')}, which is text. For "
+                f'data with that key, use another name: `{example} = msgspec.field(name="{key}")`'
+            )
+    renamed = {it.name for k, it in namespace.items() if isinstance(it, _Field) and it.name != k}
+    if "event_type" in renamed:
+        options.setdefault("tag_field", DISPLACED["event_type"])
+    if "event_id" not in renamed:
+        return bases
+    moved = field(default_factory=default_id, name=DISPLACED["event_id"])
+    return (_unnamed_class(bases, {"__annotations__": {"event_id": str}, "event_id": moved}),)
+
+
+def _annotations(namespace: dict[str, Any]) -> dict[str, Any]:
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        if annotate := annotationlib.get_annotate_from_class_namespace(namespace):
+            return annotationlib.call_annotate_function(annotate, annotationlib.Format.FORWARDREF)
+    return dict(namespace.get("__annotations__", {}))
 
 
 def _refuse_silent_mistakes(cls: _EventMeta, namespace: dict[str, Any]) -> None:
@@ -146,3 +189,31 @@ def wire_name(cls: type[Event]) -> str:
 def wire_field(cls: type[Event], name: str) -> str:
     """The key under which the field `name` travels, after any `rename=`."""
     return cls.__struct_encode_fields__[cls.__struct_fields__.index(name)]
+
+
+def envelope_keys(cls: type[Event]) -> set[str]:
+    own = (wire_field(cls, name) for name in ("event_id", "occurred_at"))
+    return {str(cls.__struct_config__.tag_field), *own}
+
+
+@functools.cache
+def refuse_unclear_bytes(cls: Any) -> None:
+    """eventsource-py writes bytes as UTF-8 text, we write base64, and `abcd` is both."""
+    if issubclass(cls, DomainEvent):
+        for each in msgspec.inspect.type_info(cls).fields:  # type: ignore[attr-defined]
+            if _has_bare_bytes(each.type, set()):
+                raise ConfigurationError(
+                    f"{cls.__name__}.{each.name}: say how these bytes travel. Use `str` for "
+                    "eventsource-py's, which are UTF-8 text, or eventsource_fn.Base64Bytes"
+                )
+
+
+def _has_bare_bytes(info: Any, seen: set[int]) -> bool:
+    kinds = msgspec.inspect
+    if id(info) in seen or (isinstance(info, kinds.Metadata) and "is_base64" in (info.extra or ())):
+        return False
+    if isinstance(info, kinds.Type | kinds.Field):
+        seen.add(id(info))
+        is_bytes = isinstance(info, kinds.BytesType | kinds.ByteArrayType)
+        return is_bytes or _has_bare_bytes(msgspec.structs.astuple(info), seen)
+    return isinstance(info, tuple) and any(_has_bare_bytes(each, seen) for each in info)

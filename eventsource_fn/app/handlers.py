@@ -55,7 +55,7 @@ def inspect_handler(
         )
     name, plain = name or name_of(function), routine_of(function)
     try:
-        if inspect.isgeneratorfunction(plain) or inspect.isasyncgenfunction(plain):
+        if any(map(_is_generator, (plain, inspect.unwrap(plain)))):
             raise ConfigurationError("it is a generator, so its body would never run")
         check_timeout(timeout)
         if not isinstance(dedupe, bool) and not callable(dedupe):
@@ -74,6 +74,10 @@ def inspect_handler(
         dedupe=dedupe,
         **options,
     )
+
+
+def _is_generator(function: object) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
 
 def _checked(options: dict[str, Any], is_list: bool) -> dict[str, Any]:

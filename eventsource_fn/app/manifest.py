@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .schedules import Schedule
 
 Upcast = Callable[[dict[str, Any]], dict[str, Any]]
+BodyDecoder = Callable[[bytes, Mapping[str, str]], bytes | str | Mapping[str, Any]]
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -29,7 +30,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     keeps_unknown: bool
     type_field: str | None
     id_field: str | None
-    default_event: type | None
+    default_event: type | Mapping[str, type] | None
+    decoder: BodyDecoder | None
     handlers: tuple[Handler, ...] = ()
     jobs: Mapping[str, Handler] = {}
     routes: Mapping[str, Route] = {}  # by the type's name on the wire
@@ -37,6 +39,16 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     ignored: frozenset[str] = frozenset()
     dead_letter_hooks: tuple[Callable[..., object], ...] = ()
     lifespans: tuple[Lifespan, ...] = ()
+
+    @property
+    def default_events(self) -> list[type]:
+        default = self.default_event
+        classes = default.values() if isinstance(default, Mapping) else [default]
+        return [cls for cls in classes if cls]
+
+    def default_event_of(self, source: str) -> type | None:
+        default = self.default_event
+        return default.get(source) if isinstance(default, Mapping) else default
 
     @property
     def handlers_and_jobs(self) -> list[Handler]:

@@ -21,8 +21,8 @@ class Route(msgspec.Struct, frozen=True):
     handlers: tuple[Handler, ...]
 
 
-def routes_of(handlers: Sequence[Handler], default: type | None) -> dict[str, Route]:
-    classes = classes_of(handlers, default)
+def routes_of(handlers: Sequence[Handler], defaults: Sequence[type]) -> dict[str, Route]:
+    classes = classes_of(handlers, defaults)
     return {name: Route(name, cls, handlers_of(cls, handlers)) for name, cls in classes.items()}
 
 
@@ -36,11 +36,11 @@ def handlers_of(cls: type, handlers: Sequence[Handler]) -> tuple[Handler, ...]:
     return tuple(sorted(found, key=lambda handler: handler.name))
 
 
-def classes_of(handlers: Sequence[Handler], default: type | None) -> dict[str, type]:
+def classes_of(handlers: Sequence[Handler], defaults: Sequence[type]) -> dict[str, type]:
     """By wire name, with their subclasses. Raises if two have the same name."""
     named = [cls for handler in handlers for cls in handler.event_classes]
     classes: dict[str, type] = {}
-    for cls in (each for base in [*named, default or Event] for each in _family(base)):
+    for cls in (each for base in [*named, *defaults] for each in _family(base)):
         other = classes.setdefault(type_name(cls), cls)
         if other is not cls:
             raise ConfigurationError(

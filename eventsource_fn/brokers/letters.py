@@ -11,7 +11,8 @@ import msgspec
 from msgspec.structs import replace
 
 from ..app.errors import DeserializationError
-from ..codec.envelopes import text_of, unwrap
+from ..codec.content import Content, text_of
+from ..codec.envelopes import unwrap
 from ..engine.values import NO_PROGRESS, Cause, DeadLetter, FailureDetail, Progress
 
 
@@ -95,13 +96,16 @@ def as_text(value: object) -> str:
 
 
 def _identify(body: bytes, headers: Mapping[str, str]) -> tuple[str | None, str | None]:
+    """For a letter that is not ours. With no app to ask, our own keys go first."""
     with suppress(DeserializationError, ValueError):
-        content = unwrap(body, headers)[0]
+        content = unwrap(Content(body, headers))[0]
         if content.event:
             return content.event.event_id, content.event.event_type
         fields, headers = content.fields or {}, content.headers
+        named = text_of(fields, "event_type") or headers.get("event_type")
+        own_id = text_of(fields, "event_id", "eventId") if named or not content.types else None
         return (
-            text_of(fields, "event_id", "eventId") or content.id or headers.get("event_id"),
-            text_of(fields, "event_type", "eventType") or headers.get("event_type") or content.type,
+            own_id or content.id or headers.get("event_id"),
+            named or next(iter(content.types), None) or text_of(fields, "eventType"),
         )
     return headers.get("event_id"), headers.get("event_type")

@@ -137,7 +137,8 @@ def run_local(
             report.expected = file.count if is_emulated else 0
         elif flags["drain"]:
             report.expected = 0
-        messages = messages_of(bodies, runner.manifest, runner.consumer.source.ordered)
+        source = runner.consumer.source
+        messages = messages_of(bodies, runner.manifest, source.ordered, source.name.split(",")[0])
         run_to_the_end(_run(runner, messages, report, out))
         report.summary()
 

@@ -3,31 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from ..app.errors import DeserializationError, NoHandlerError, PermanentError
+from ..app.errors import DeserializationError, NoHandlerError, RetryLater
 from ..app.events import Event, RawEvent, Tick, wire_name
 from ..app.handlers import Handler
 from ..app.manifest import Manifest
-from ..app.models import Carried, type_name
+from ..app.models import Carried
 from ..app.routes import handlers_of
 from ..app.text import describe, one_line
+from .content import Content, decode_fields, text_of, value_of
 from .encoding import Message, encode, wrap
-from .envelopes import Content, Fields, text_of, unwrap
-from .lenient import respell
+from .envelopes import unwrap
+from .envelopes.cloudevents import TYPE_HEADERS
+from .identity import Identifier
+from .lenient import folded, spelling_of
 from .limits import SAFE_BYTES, check_limits
 from .structs import StructAdapter, union_decoder
 from .ticks import TickRequest, find_tick, job_of_schedule
+from .times import first_time
 
 if TYPE_CHECKING:
     from .models import ModelAdapter
 
 _TICK = wire_name(Tick)
 _AWS_SCHEDULE = "Scheduled Event"
+_TIME_KEY = folded("occurred_at")
 
 
 class Decoded(msgspec.Struct, eq=False):
@@ -38,7 +42,9 @@ class Decoded(msgspec.Struct, eq=False):
     headers: Mapping[str, str]
     event: Event | None = None
     handlers: tuple[Handler, ...] = ()
+    body: bytes = b""  # out of its envelopes
     id_scope: str = ""
+    other_types: tuple[str, ...] = ()  # that its message names, if the app has a class for none
     error: Exception | None = None
     is_unhandled: bool = False  # its type has no handler in this app, ignored or not
     parts: tuple[Decoded, ...] = ()  # if it stands for a batch
@@ -53,7 +59,7 @@ class Decoded(msgspec.Struct, eq=False):
         if not isinstance(event, Carried):
             return event
         if not isinstance(event.model, handler.event_classes):  # It takes any `Event`.
-            return _raw(unwrap(encode(event).body, {})[0], self)
+            return _raw(_content_of(event, {}), self)
         # A user's class need not be frozen, handlers run at once, and a batch may run again.
         is_shared = len(self.handlers) > 1 or handler.batch
         return event.copy_of_model() if is_shared else event.model
@@ -66,40 +72,48 @@ class Decoder:
         self._app = manifest
         self._routes = manifest.routes
         self._adapters = {name: _adapter_of(it.cls) for name, it in self._routes.items()}
+        self._identifier = Identifier(manifest, self._adapters)
         self._wildcards = handlers_of(RawEvent, manifest.handlers)
         self._spellings = {_letters(n): n for n, route in self._routes.items() if route.handlers}
-        is_standard = not manifest.type_field and not manifest.id_field
+        is_standard = not (manifest.type_field or manifest.id_field or manifest.decoder)
         self._upcasts = manifest.upcasts
+        self._convert = self._with_own_decoder if manifest.decoder else None
         self._bare = {
-            route.cls: route
+            route.cls: (route, adapter)
             for name, route in self._routes.items()
             if route.handlers
             and is_standard
-            and issubclass(route.cls, Event)
+            and isinstance(adapter := self._adapters[name], StructAdapter)
             and name not in self._upcasts
         }
         self._decode_bare = union_decoder(self._bare)
 
     def decode_bare(self, body: bytes, headers: Mapping[str, str]) -> Decoded | None:
-        """The quick way for nearly every message: a valid event with an id, and no envelope."""
+        """The quick way for nearly every message: a whole, plainly spelled, bare event."""
         try:
             if len(body) > SAFE_BYTES:
                 check_limits(body)
             event = self._decode_bare(body)
-            # An id that is not in the body is a random default, which a redelivery would change.
-            if event.event_id and event.event_id.encode() in body and event.occurred_at.tzinfo:
-                route = self._bare[type(event)]
-                return Decoded(route.name, event.event_id, headers, event, route.handlers)
+            route, adapter = self._bare[type(event)]
+            if adapter.is_whole(body) and not (headers and headers.keys() & TYPE_HEADERS):
+                return Decoded(route.name, event.event_id, headers, event, route.handlers, body)
         except Exception:
             return None  # `decode` finds the same fault, and explains it.
         return None
 
-    def decode(self, body: bytes, headers: Mapping[str, str], fallback_id: str) -> list[Decoded]:
+    def decode(self, message: Content, source: str = "") -> list[Decoded]:
+        """`source` is the name of the stream, queue or topic."""
         try:
-            return [self._read(each, fallback_id) for each in unwrap(body, headers)]
+            contents = unwrap(message, self._convert)
+            if any(each.whole for each in contents):
+                chosen = (self._as_its_class_wants(each, source) for each in contents)
+                contents = list({id(each): each for each in chosen}.values())
+            return [self._read(each, source) for each in contents]
         except Exception as error:
+            headers = message.headers
             event_type = headers.get("event_type", "")
-            return [Decoded(event_type, fallback_id, headers, error=_undecodable(error))]
+            event_id = headers.get("event_id") or message.transport_id
+            return [Decoded(event_type, event_id, headers, error=_undecodable(error))]
 
     def adopt(self, event: Event, headers: Mapping[str, str]) -> Decoded:
         """For an event that is an object already."""
@@ -113,42 +127,57 @@ class Decoder:
                 not isinstance(event, route.cls) if route else event.event_type in self._upcasts
             )
             if is_foreign or isinstance(event, Carried):  # Its sender may change it later.
-                return self._read(unwrap(encode(event).body, headers)[0], event.event_id)
+                return self._read(_content_of(event, headers), "")
         except Exception as error:
             decoded.error = _undecodable(error)
             return decoded
         return self._assign(decoded, handlers_of(type(event), self._app.handlers))
 
-    def _read(self, content: Content, fallback_id: str) -> Decoded:
-        headers = content.headers
-        if content.is_test:
-            return Decoded(content.type or "", fallback_id, headers)
-        # The app may have a class of its own for S3's types on EventBridge.
-        if content.event and content.type not in self._routes:
-            return self.adopt(content.event, headers)
-        fields = content.fields or {}
-        event_type = self._type_of(content, fields)
-        adapter = self._adapters.get(event_type)
-        renamed = adapter.id_field if adapter else None
-        own_id = text_of(fields, self._app.id_field, renamed, "event_id", "eventId")
-        event_id = own_id or content.id or headers.get("event_id") or fallback_id
-        decoded = Decoded(
-            event_type, event_id, headers, id_scope="" if own_id else content.id_scope
+    def _with_own_decoder(self, content: Content) -> bytes | None:
+        from .own_decoder import convert
+
+        assert self._app.decoder
+        is_tick = (
+            text_of(content.fields or {}, "event_type") == _TICK
+            or _is_from_cloud_scheduler(content)
+            or _AWS_SCHEDULE in content.types
         )
+        return None if is_tick else convert(self._app.decoder, content)
+
+    def _as_its_class_wants(self, content: Content, source: str) -> Content:
+        """Unopened, if its class finds the same fields in the envelope, and more."""
+        if not (whole := content.whole):
+            return content
+        adapter = self._adapters.get(self._identifier.identify(whole, source).type)
+        keys = adapter.data_keys if adapter else frozenset()
+        inside = set(map(folded, () if content.event else content.fields or ()))
+        found_inside = {key for key in keys if folded(key) in inside}
+        return whole if found_inside < keys.intersection(whole.fields or ()) else content
+
+    def _read(self, content: Content, source: str) -> Decoded:
+        headers, innermost = content.headers, next(iter(content.types), "")
+        if content.holds_no_event:
+            return Decoded(innermost, content.transport_id, headers)
+        # The app may have a class of its own for S3's types on EventBridge.
+        if content.event and innermost not in self._routes:
+            return self.adopt(content.event, headers)
+        identity = self._identifier.identify(content, source)
+        event_type = identity.type
+        decoded = Decoded(event_type, identity.id, headers, id_scope=identity.id_scope)
+        decoded.other_types = identity.other_types
         try:
             if tick := self._tick_in(content, event_type):
                 return tick
             if not event_type:
-                raise DeserializationError(content.problem or self._no_type_hint(content))
+                raise DeserializationError(content.problem or self._no_type_hint(source))
             if event_type in self._upcasts:
                 content = self._upcast(content, decoded)
             else:
                 self._assign(decoded, self._handlers_of(event_type))
             if decoded.handlers:
-                decoded.event = self._build(content, decoded)
-                decoded.event_id = (
-                    str(decoded.event.event_id) if isinstance(decoded.event, Carried) else event_id
-                )
+                decoded.event, decoded.body = self._build(content, decoded), content.body
+                if isinstance(decoded.event, Carried):
+                    decoded.event_id = str(decoded.event.event_id)
         except Exception as error:
             decoded.error = _undecodable(error)
         return decoded
@@ -159,8 +188,9 @@ class Decoder:
     def _upcast(self, content: Content, decoded: Decoded) -> Content:
         from .upcasting import Upcaster  # Only apps with upcasts pay for importing it.
 
-        own_fields = (self._app.type_field, *(it.type_field for it in self._adapters.values()))
-        upcaster = Upcaster(self._upcasts, filter(None, (*own_fields, "event_type", "eventType")))
+        upcaster = Upcaster(
+            self._upcasts, filter(None, (self._app.type_field, *self._identifier.type_keys))
+        )
         stored = decoded.event_type
         decoded.event_type, content = upcaster.apply(stored, content)
         decoded.handlers = self._handlers_of(decoded.event_type)
@@ -172,52 +202,49 @@ class Decoder:
         return content
 
     def _build(self, content: Content, decoded: Decoded) -> Event:
-        if content.problem:
+        adapter = self._adapters.get(decoded.event_type)
+        if content.fields is None and (adapter or not content.is_other_json):
             raise DeserializationError(content.problem)
-        if (adapter := self._adapters.get(decoded.event_type)) is None:
+        if adapter is None:
             return _raw(content, decoded)
-        if content.fields is None:
-            raise DeserializationError(f"{decoded.event_type} needs a JSON object as its body")
-        return adapter.build(content.fields, decoded.event_id, lambda: _sent_at(content))
+        return adapter.build(content.fields or {}, decoded.event_id, lambda: _sent_at(content))
 
-    def _type_of(self, content: Content, fields: Fields) -> str:
-        default = self._app.default_event
+    def _no_type_hint(self, source: str) -> str:
+        where = f"`{self._app.type_field or 'event_type'}` to its body or its headers"
+        if isinstance(self._app.default_event, Mapping):
+            return (
+                f"the message names no type, and default_event= has no class for "
+                f"{one_line(source)!r}: give it one, or add {where}"
+            )
         return (
-            text_of(fields, self._app.type_field, "event_type", "eventType")
-            or text_of(fields, *(adapter.type_field for adapter in self._adapters.values()))
-            or content.headers.get("event_type")
-            or content.type
-            or (type_name(default) if default else "")
-        )
-
-    def _no_type_hint(self, content: Content) -> str:
-        if content.fields is None:
-            return "the body is JSON, but not an object"
-        return (
-            f"the message names no type: add `{self._app.type_field or 'event_type'}` to its "
-            "body, or set type_field= or default_event= on the App"
+            f"the message names no type: add {where}, or set type_field= or default_event= on "
+            "the App"
         )
 
     def _assign(self, decoded: Decoded, handlers: tuple[Handler, ...]) -> Decoded:
         decoded.handlers, decoded.is_unhandled = handlers, not handlers
         if not handlers and decoded.event_type not in self._app.ignored:
-            name = one_line(decoded.event_type)
-            handled = self._spellings.get(_letters(decoded.event_type))
-            problem = f", which differs from {handled} only in spelling: mend the producer"
+            named = (decoded.event_type, *decoded.other_types)
+            near = next((it for it in named if _letters(it) in self._spellings), None)
+            name, problem = one_line(near or decoded.event_type), ": add one"
+            if near:
+                handled = self._spellings[_letters(near)]
+                problem = f", which differs from {handled} only in spelling: mend the producer"
             decoded.error = error = NoHandlerError(
-                f"no handler for {name}{problem if handled else ': add one'}, "
-                f"or call app.ignore({name!r})"
+                f"no handler for {name}{problem}, or call app.ignore({name!r})"
             )
-            error.is_near_miss = handled is not None
+            error.is_near_miss = near is not None
         return decoded
 
     def _tick_in(self, content: Content, event_type: str) -> Decoded | None:
         jobs, headers = self._app.jobs, content.headers
         # Cloud Scheduler sends its own name and the time as headers.
-        is_google = headers.get("x-cloudscheduler", "").lower() == "true"
+        is_google = _is_from_cloud_scheduler(content)
         sent = headers.get("x-cloudscheduler-scheduletime") if is_google else None
         if event_type == _TICK:
-            asked = msgspec.json.decode(content.body, type=TickRequest, strict=False)
+            asked = msgspec.json.decode(
+                spelling_of(TickRequest).respell(content.body), type=TickRequest
+            )
             return self._tick(asked.job, _minute(sent) if sent else asked.scheduled_at, content)
         # With no input, a scheduler tells only the schedule's name and the time.
         if is_google and content.body.strip() in (b"", b"{}"):
@@ -229,15 +256,18 @@ class Decoder:
         return None
 
     def _tick(self, job: str, instant: datetime | None, content: Content) -> Decoded:
-        handler, tick = find_tick(self._app.jobs, job, instant, _time(content.time))
+        handler, tick = find_tick(self._app.jobs, job, instant, _sent_at(content))
         return Decoded(_TICK, tick.event_id, content.headers, tick, (handler,))
 
 
-def messages_of(bodies: Iterable[bytes], app: Manifest, with_keys: bool) -> Iterator[Message]:
+def messages_of(
+    bodies: Iterable[bytes], app: Manifest, with_keys: bool, source: str = ""
+) -> Iterator[Message]:
     """Bodies as they stand; `with_keys`, under the key that `Publisher` would give each event."""
     decoder = Decoder(app)
     for message in map(wrap, bodies):
-        event = decoder.decode(message.body, message.headers, "")[0].event if with_keys else None
+        content = Content(message.body, message.headers)
+        event = decoder.decode(content, source)[0].event if with_keys else None
         try:
             key = event.ordering_key if event else None
         except Exception:
@@ -266,26 +296,32 @@ def _raw(content: Content, decoded: Decoded) -> RawEvent:
     )
 
 
+def _content_of(event: Event, headers: Mapping[str, str]) -> Content:
+    body = encode(event).body
+    return Content(body, headers, event.event_id, fields=decode_fields(body))
+
+
+def _is_from_cloud_scheduler(content: Content) -> bool:
+    return content.headers.get("x-cloudscheduler", "").lower() == "true"
+
+
 def _sent_at(content: Content) -> datetime:
-    return _time(text_of(content.fields or {}, "occurred_at", "occurredAt") or content.time)
+    fields = content.fields or {}
+    own = [value_of(fields, key) for key in fields if key[:1] in "oO" and folded(key) == _TIME_KEY]
+    in_header = content.headers.get("occurred_at")
+    # Until an envelope has given its own, the time is the transport's, which knows less.
+    rest = (content.time, in_header) if content.around else (in_header, content.time)
+    return first_time(*own, *rest)
 
 
-def _time(text: str | None) -> datetime:
-    """The time that the sender gave, if it reads as one, else now."""
-    if text:
-        with suppress(ValueError):
-            spelled = respell(msgspec.json.encode(text), datetime)
-            moment = msgspec.json.decode(spelled, type=datetime, strict=False)
-            return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-    return datetime.now(UTC)
+def _minute(time: object) -> datetime:
+    return first_time(time).replace(second=0, microsecond=0)
 
 
-def _minute(text: str | None) -> datetime:
-    return _time(text).replace(second=0, microsecond=0)
-
-
-def _undecodable(error: Exception) -> PermanentError:
+def _undecodable(error: Exception) -> Exception:
     # Without its traceback, which would keep the parsed body alive.
+    if isinstance(error, RetryLater):
+        return error.with_traceback(None)
     if isinstance(error, DeserializationError | NoHandlerError):
         return type(error)(*error.args)
     # msgspec raises more than its own errors, and so may a class's `__post_init__`.

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from ..app.errors import DeserializationError
-from ..app.events import DomainEvent, RawEvent
+from ..app.events import DomainEvent, RawEvent, refuse_unclear_bytes
 from ..app.models import Carried, carried, own_object
 from ..app.text import clip
 from .limits import check_limits
@@ -19,10 +19,11 @@ from .pydantic_fields import decode_field, to_json
 
 NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 KEY_HEADER = "ordering_key"  # on brokers whose messages have no key of their own
+PARTITION_KEY = "partition_key"  # the key of a message that has one of its own
 TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
 
 # eventsource-py reads these from the transport, not from the body.
-_DOMAIN_HEADERS = (
+DOMAIN_HEADERS = (
     "aggregate_id",
     "aggregate_type",
     "aggregate_version",
@@ -54,6 +55,7 @@ class Message(msgspec.Struct, frozen=True):
 def encode(given: object) -> Message:
     """Raises `ValueError` for an event that no consumer could decode."""
     event = carried(given)
+    refuse_unclear_bytes(type(event))
     try:
         if isinstance(event, Carried):
             from .models import adapter_of
@@ -74,7 +76,7 @@ def encode(given: object) -> Message:
     }
     own = own_object(event)
     if isinstance(event, DomainEvent | Carried) and hasattr(own, "aggregate_id"):
-        fields |= {name: getattr(own, name, None) for name in _DOMAIN_HEADERS}
+        fields |= {name: getattr(own, name, None) for name in DOMAIN_HEADERS}
     key = event.ordering_key
     return Message(body, _headers(fields), None if key is None else str(key))
 
@@ -88,7 +90,7 @@ def wrap(body: bytes, key_field: str = "aggregate_id") -> Message:
         # A random id if it has none: two equal lines must not look like one that came twice.
         "event_id": fields.get("event_id") or fields.get("eventId") or uuid.uuid4(),
         "event_type": fields.get("event_type") or fields.get("eventType"),
-        **{name: fields.get(name) for name in ("occurred_at", *_DOMAIN_HEADERS)},
+        **{name: fields.get(name) for name in ("occurred_at", *DOMAIN_HEADERS)},
     }
     key = fields.get(key_field)
     return Message(body, _headers(named), None if key is None else str(key))

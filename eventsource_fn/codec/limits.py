@@ -17,8 +17,16 @@ _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
 def check_limits(body: bytes) -> None:
+    check_size(body)
+    check_depth(body)
+
+
+def check_size(body: bytes) -> None:
     if len(body) > MAX_BYTES:
         raise DeserializationError(f"the message is larger than {MAX_BYTES >> 20} MiB")
+
+
+def check_depth(body: bytes) -> None:
     if body.count(b"{") + body.count(b"[") > MAX_DEPTH and _is_too_deep(body):
         raise DeserializationError(f"the message is nested deeper than {MAX_DEPTH} levels")
 

@@ -14,6 +14,7 @@ from ..app.errors import ConfigurationError, DeserializationError
 from ..app.ids import as_uuid
 from ..app.models import Carried, carry, fields_of, is_model_class, is_pydantic, type_name
 from ..app.text import one_line
+from .lenient import spelling_of
 from .pydantic_fields import from_json, to_json
 from .structs import lenient_decoder
 
@@ -42,6 +43,10 @@ class ModelAdapter:
         tag_field = cls.__struct_config__.tag_field if issubclass(cls, msgspec.Struct) else None
         self.type_field = tag_field or self._keys["event_type"]
         self.id_field = self._keys["event_id"]
+        # With no type for a default, a field of that name holds something else.
+        has_own_type = "event_type" in fields and isinstance(fields["event_type"].default, str)
+        envelope = _ENVELOPE if has_own_type else _ENVELOPE[1:]
+        self.data_keys = frozenset(it.key for name, it in fields.items() if name not in envelope)
 
     def build(
         self, given: Mapping[str, Raw], event_id: str, sent_at: Callable[[], datetime]
@@ -120,6 +125,6 @@ def _is_set(value: Raw | None) -> bool:
 
 def _validate(cls: type, body: bytes) -> object:
     try:
-        return from_json(cls, body)
+        return from_json(cls, spelling_of(cls).respell(body))
     except ValueError as error:
         raise DeserializationError(one_line(str(error), 500)) from None

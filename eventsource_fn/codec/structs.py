@@ -10,10 +10,10 @@ import msgspec
 from msgspec.structs import force_setattr
 
 from ..app.errors import ConfigurationError
-from ..app.events import UNNAMED, Event, wire_field, wire_name
+from ..app.events import UNNAMED, Event, envelope_keys, refuse_unclear_bytes, wire_field, wire_name
 from ..app.ids import default_id
 from ..app.models import is_pydantic
-from .lenient import respell
+from .lenient import spelling_of
 from .pydantic_fields import decode_field
 
 
@@ -22,7 +22,15 @@ class StructAdapter:
         self._cls = cls
         self.type_field = str(cls.__struct_config__.tag_field)
         self.id_field = wire_field(cls, "event_id")
+        self.data_keys = frozenset(cls.__struct_encode_fields__) - envelope_keys(cls)
         self._decode = lenient_decoder(cls)
+        self._outline = spelling_of(cls).outline
+        refuse_unclear_bytes(cls)
+
+    def is_whole(self, body: bytes) -> bool:
+        """Whether it needs no respelling, and has an id and a time rather than their defaults."""
+        outline = self._outline(body)
+        return bool(outline.event_id and outline.occurred_at and outline.occurred_at.tzinfo)
 
     def build(
         self, given: Mapping[str, msgspec.Raw], event_id: str, sent_at: Callable[[], datetime]
@@ -47,13 +55,8 @@ def lenient_decoder(cls: type) -> Callable[[bytes], Any]:
     except (TypeError, NameError) as error:
         raise ConfigurationError(f"{cls.__name__} cannot be decoded: {error}") from None
 
-    def decode(body: bytes) -> Any:
-        try:
-            return strictly(body)
-        except msgspec.ValidationError:
-            return strictly(respell(body, cls))
-
-    return decode
+    respell = spelling_of(cls).respell
+    return lambda body: strictly(respell(body))
 
 
 def union_decoder(classes: Iterable[type[Event]]) -> Callable[[bytes], Event]:

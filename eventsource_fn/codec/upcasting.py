@@ -12,9 +12,8 @@ from msgspec.structs import replace
 from ..app.errors import DeserializationError
 from ..app.manifest import Upcast
 from ..app.text import describe, one_line
-from .envelopes import Content, Fields
-
-_TIME_FIELDS = ("occurred_at", "occurredAt")
+from .content import Content, Fields
+from .lenient import folded
 
 
 class _StoredFloat(float):
@@ -42,8 +41,7 @@ class Upcaster:
     def apply(self, event_type: str, content: Content) -> tuple[str, Content]:
         """The event's type and content of today."""
         if content.fields is None:
-            problem = content.problem or f"{event_type} needs a JSON object as its body"
-            raise DeserializationError(problem)
+            raise DeserializationError(content.problem)
         data, path = _decode(content.body), [event_type]
         while True:
             event_type, data = self._until_renamed(path[-1], data)
@@ -53,7 +51,9 @@ class Upcaster:
                 circle = one_line(" to ".join([*path, event_type]))
                 raise DeserializationError(f"the upcasts go in a circle: {circle}")
             path.append(event_type)
-        times = {name: content.fields[name] for name in _TIME_FIELDS if name in content.fields}
+        times = {
+            name: content.fields[name] for name in content.fields if folded(name) == "occurredat"
+        }
         try:
             body = _encode(times | data)
         except TypeError as error:

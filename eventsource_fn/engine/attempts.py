@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("eventsource_fn")
 
 _MOST_NOTED_TYPES = 1_000
+_MOST_ASKED_TYPES = 20  # of one message
 
 
 class Crew(msgspec.Struct):
@@ -182,7 +183,8 @@ class Run(msgspec.Struct, eq=False):
         """During a rolling deploy, another worker may have the handler that this one lacks."""
         ask = self.intake.outlets.is_handled_elsewhere
         name = one_line(decoded.event_type)
-        if is_elsewhere := bool(ask and await ask(decoded.event_type)):
+        named = dict.fromkeys((decoded.event_type, *decoded.other_types[:_MOST_ASKED_TYPES]))
+        if is_elsewhere := bool(ask and any([await ask(each) for each in named])):
             decoded.error = NotYetError(f"another worker of the group handles {name}")
         elif not decoded.error or failures_of(
             [HandlerResult(NO_HANDLER, decoded.error)], self.intake.rules

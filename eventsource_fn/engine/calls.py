@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import inspect
 import itertools
 import logging
 import math
@@ -15,7 +16,7 @@ from typing import Any
 
 import msgspec
 
-from ..app.errors import NO_HANDLER, HandlerAbortedError, asked_delay
+from ..app.errors import NO_HANDLER, ConfigurationError, HandlerAbortedError, asked_delay
 from ..app.handlers import Handler
 from ..app.text import describe, one_line
 from ..codec.decoding import Decoded
@@ -109,6 +110,14 @@ class Call(msgspec.Struct, eq=False):
 
 
 Run = Callable[[Call, tuple[Any, ...]], Awaitable[object]]  # the function, given its arguments
+
+
+async def finish(returned: object) -> None:
+    """A decorator may hand back what the handler's call gave it, with the body yet to run."""
+    while inspect.iscoroutine(returned):
+        returned = await returned
+    if inspect.isgenerator(returned) or inspect.isasyncgen(returned):
+        raise ConfigurationError("the handler returned a generator, whose body has not run")
 
 
 def log_failure(name: str, error: Exception, decoded: Decoded, attempt: int) -> None:

@@ -9,8 +9,8 @@ import uuid
 from enum import Enum
 from typing import Protocol
 
-from ..app.errors import BrokerError, ClaimedElsewhereError, StoreUnreachableError
-from ..app.text import describe
+from ..app.errors import BrokerError, ClaimedElsewhereError, ReusedIdError, StoreUnreachableError
+from ..app.text import describe, one_line
 from .tasks import Tasks
 
 log = logging.getLogger("eventsource_fn")
@@ -27,10 +27,13 @@ class Status(Enum):
 
 
 class DedupeStore(Protocol):
-    async def claim(self, key: str, token: str, seconds: float) -> Status:
-        """Atomically take a free or expired key, or extend the claim that `token` holds."""
+    async def claim(self, key: str, token: str, seconds: float) -> Status | str:
+        """Atomically take a free or expired key, or extend the claim that `token` holds.
 
-    async def record(self, key: str, seconds: float) -> None: ...
+        For a record that has a fingerprint, it returns that in place of `DONE`.
+        """
+
+    async def record(self, key: str, seconds: float, fingerprint: str = "") -> None: ...
 
     async def release(self, key: str, token: str) -> None:
         """Free the key, but only if `token` still holds it."""
@@ -39,7 +42,11 @@ class DedupeStore(Protocol):
 
 
 class Claim:
-    def __init__(self, store: DedupeStore, key: str, tasks: Tasks) -> None:
+    def __init__(
+        self, store: DedupeStore, key: str, tasks: Tasks, event_id: str = "", fingerprint: str = ""
+    ) -> None:
+        self._event_id = event_id
+        self._fingerprint = fingerprint
         self._tasks = tasks
         self._store = store
         self._key = key
@@ -58,6 +65,11 @@ class Claim:
             raise
         if status is Status.BUSY:
             raise ClaimedElsewhereError("another worker is running this handler for the same key")
+        if isinstance(status, str) and not _is_same(status, self._fingerprint or status):
+            raise ReusedIdError(
+                f"another event with the id {one_line(self._event_id)} has been handled, with "
+                "other fields: if that is not the event's own id, name the right one with id_field="
+            )
         if status is Status.CLAIMED:
             self._renewal = self._tasks.start(self._renew())
         return status is Status.CLAIMED
@@ -67,7 +79,7 @@ class Claim:
         self._stop_renewing()
         try:
             async with asyncio.timeout(_STORE_TIMEOUT):
-                await self._store.record(self._key, seconds)
+                await self._store.record(self._key, seconds, self._fingerprint)
         except Exception as error:
             log.warning("a dedupe record was not written: %s", describe(error))
 
@@ -86,7 +98,7 @@ class Claim:
         if self._renewal:
             self._renewal.cancel()
 
-    async def _claim(self) -> Status:
+    async def _claim(self) -> Status | str:
         async with asyncio.timeout(_STORE_TIMEOUT):
             return await self._store.claim(self._key, self._token, CLAIM_SECONDS)
 
@@ -99,24 +111,29 @@ class Claim:
                 log.warning("a dedupe claim could not be renewed: %s", describe(error))
 
 
+def _is_same(recorded: str, fingerprint: str) -> bool:
+    return not set(recorded.split()).isdisjoint(fingerprint.split())
+
+
 class MemoryStore:
     def __init__(self) -> None:
         self._claims: dict[str, tuple[str, float]] = {}
-        self._records: dict[str, float] = {}
+        self._records: dict[str, tuple[str, float]] = {}
 
-    async def claim(self, key: str, token: str, seconds: float) -> Status:
+    async def claim(self, key: str, token: str, seconds: float) -> Status | str:
         now = time.monotonic()
-        if self._records.get(key, 0) > now:
-            return Status.DONE
+        fingerprint, expiry = self._records.get(key, ("", 0))
+        if expiry > now:
+            return fingerprint or Status.DONE
         holder, expiry = self._claims.get(key, (token, 0))
         if holder != token and expiry > now:
             return Status.BUSY
         self._claims[key] = token, now + seconds
         return Status.CLAIMED
 
-    async def record(self, key: str, seconds: float) -> None:
+    async def record(self, key: str, seconds: float, fingerprint: str = "") -> None:
         self._claims.pop(key, None)
-        self._records[key] = time.monotonic() + seconds
+        self._records[key] = fingerprint, time.monotonic() + seconds
 
     async def release(self, key: str, token: str) -> None:
         if self._claims.get(key, ("", 0))[0] == token:

@@ -18,7 +18,7 @@ from ..app.signatures import Function, Given, Need, with_overrides
 from ..app.text import one_line
 from ..codec.decoding import Decoded
 from ..codec.emitting import Outbox
-from .calls import Call, Run
+from .calls import Call, Run, finish
 from .dedupe import Claim, DedupeStore
 from .frames import forget_frames
 from .tasks import Tasks
@@ -59,7 +59,13 @@ class Invoker:
 
     def claim_for(self, handler: Handler, decoded: Decoded) -> Claim:
         assert self._store
-        return Claim(self._store, self._dedupe_key(handler, decoded), self._tasks)
+        from ..codec.fingerprints import fingerprint_of
+
+        key = self._dedupe_key(handler, decoded)
+        if callable(handler.dedupe) or not decoded.event:  # A key function is taken at its word.
+            return Claim(self._store, key, self._tasks)
+        fingerprint = fingerprint_of(decoded.event, decoded.body)
+        return Claim(self._store, key, self._tasks, decoded.event_id, fingerprint)
 
     async def record(self, claim: Claim) -> None:
         await claim.record(self._manifest.dedupe_ttl)
@@ -196,13 +202,13 @@ def _without_context(run: Run) -> Run:
     return lambda call, arguments: run(call, arguments[:1])
 
 
-def _on_the_loop(call: Call, arguments: tuple[Any, ...]) -> Awaitable[object]:
-    coroutine: Awaitable[object] = call.handler.function(*arguments)
-    return coroutine
+async def _on_the_loop(call: Call, arguments: tuple[Any, ...]) -> None:
+    if (result := await call.handler.function(*arguments)) is not None:
+        await finish(result)
 
 
 async def _on_a_thread(call: Call, arguments: tuple[Any, ...]) -> None:
     call.thread = ThreadCall(call.handler.function, arguments)
     result = await call.thread.result()
-    if result is not None and inspect.isawaitable(result):  # a plain decorator on an async def
-        await result
+    if result is not None:
+        await finish(await result if inspect.isawaitable(result) else result)

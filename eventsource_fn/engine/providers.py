@@ -10,7 +10,7 @@ from typing import Any
 
 from ..app.context import Context
 from ..app.signatures import Function, Given, Need, Provider
-from .calls import Call
+from .calls import Call, finish
 from .lease import Lease
 
 
@@ -29,8 +29,7 @@ class Supply:
             try:
                 handler = await self._bound(call.handler.function, needs)
                 result = handler() if call.handler.is_async else await self._thread.run(handler)
-                if inspect.isawaitable(result):
-                    await result
+                await finish(await result if inspect.isawaitable(result) else result)
                 call.raise_if_too_late()  # Or the exits would commit what is about to be retried.
             except BaseException:
                 call.keep_variables()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Hashable
 
 from ..app.errors import DeserializationError, ProcessCrashError
 from ..app.text import describe
+from ..codec.content import Content
 from ..codec.decoding import Decoded, Decoder
 from ..codec.encoding import KEY_HEADER
 from .decide import Rules, is_for_another_group
@@ -16,7 +18,7 @@ def read(
     delivery: Delivery, decoder: Decoder, rules: Rules
 ) -> tuple[list[Decoded], Hashable | None]:
     """Never raises: a message that cannot be decoded fails alone."""
-    events = _decode(delivery, decoder)
+    events = _decode(delivery, decoder, rules.source.name)
     first, key = events[0], delivery.key
     if is_for_another_group(delivery, rules):
         return [Decoded(first.event_type, first.event_id, {})], key
@@ -38,7 +40,7 @@ def read(
     return events, key
 
 
-def _decode(delivery: Delivery, decoder: Decoder) -> list[Decoded]:
+def _decode(delivery: Delivery, decoder: Decoder, source: str) -> list[Decoded]:
     headers = delivery.headers
     if delivery.event:
         return [decoder.adopt(delivery.event, headers)]
@@ -49,4 +51,7 @@ def _decode(delivery: Delivery, decoder: Decoder) -> list[Decoded]:
         return [Decoded("(tombstone)", delivery.fallback_id, headers)]
     if bare := decoder.decode_bare(delivery.body, headers):
         return [bare]
-    return decoder.decode(delivery.body, headers, delivery.fallback_id)
+    # Where the transport has no time, the first reading's serves the later ones.
+    delivery.sent_at = delivery.sent_at or time.time()
+    message = Content(delivery.body, headers, delivery.unique_id, delivery.sent_at)
+    return decoder.decode(message, delivery.source or source)

@@ -90,6 +90,7 @@ class Delivery(msgspec.Struct, eq=False):
     error: str | None = None  # why the shim could not extract a body
     progress: Progress = NO_PROGRESS
     source: str = ""  # its stream, queue or topic, where the `Source` may have several
+    sent_at: object = None  # as the transport has it: a datetime, epoch (milli)seconds, or text
 
     @property
     def is_replayed(self) -> bool:
@@ -102,8 +103,11 @@ class Delivery(msgspec.Struct, eq=False):
     @property
     def fallback_id(self) -> str:
         """The event's id, unless its body or envelope holds one."""
-        own = f"{self.origin}:{self.id}" if self.origin else self.id
-        return self.headers.get("event_id") or own
+        return self.headers.get("event_id") or self.unique_id
+
+    @property
+    def unique_id(self) -> str:
+        return f"{self.origin}:{self.id}" if self.origin else self.id
 
 
 class Outcome(StrEnum):

@@ -12,6 +12,7 @@ import msgspec
 
 from ..app.ids import default_id
 from ..app.text import describe
+from ..application import manifest_of
 from ..brokers.letters import whole_number
 from ..codec.encoding import TRACE_HEADERS
 from ..engine.values import DONE, Delivery, Source
@@ -27,7 +28,7 @@ OK, FAILED = 200, 500
 # All others are left out, so that no credential reaches a handler's log or a dead letter.
 _KEPT_HEADERS = (
     *("ce-", "x-goog-pubsub-", "x-cloudscheduler", "event_type", "event_id"),
-    *("content-type", *TRACE_HEADERS),
+    *("eventtype", "content-type", "content-encoding", *TRACE_HEADERS),
 )
 
 
@@ -37,6 +38,7 @@ class _PubSubMessage(msgspec.Struct, rename="camel"):
 
 class _Push(msgspec.Struct, rename="camel"):
     message: _PubSubMessage
+    subscription: str = ""
     delivery_attempt: int = 1
 
 
@@ -51,9 +53,11 @@ async def answer(
 ) -> int:
     """The status to reply with. It never raises, so that no detail can reach the caller."""
     try:
-        headers = _kept(raw_headers)
-        source = Source(system=_system(headers, body), name=host.app.name)
-        verdicts = await host.invoke(source, _deliveries(headers, body), platform=request)
+        app = manifest_of(host.app)
+        headers = _kept(raw_headers, {it.lower() for it in (app.type_field, app.id_field) if it})
+        system, deliveries = _deliveries(headers, body)
+        source = Source(system=system, name=app.name)
+        verdicts = await host.invoke(source, deliveries, platform=request)
     except Exception as error:
         log.error("the request failed: %s", describe(error), exc_info=error)
         return FAILED
@@ -65,7 +69,7 @@ def too_large(limit: int) -> int:
     return FAILED
 
 
-def _kept(raw_headers: Iterable[tuple[str, str]]) -> dict[str, str]:
+def _kept(raw_headers: Iterable[tuple[str, str]], named_by_the_app: set[str]) -> dict[str, str]:
     headers = {}
     for raw_name, value in raw_headers:
         # gunicorn drops a header with an underscore, so `event-type` has to do as well.
@@ -76,35 +80,37 @@ def _kept(raw_headers: Iterable[tuple[str, str]]) -> dict[str, str]:
             value = unquote(value)
         if name.startswith(_KEPT_HEADERS):
             headers[name] = value
+        if raw_name.lower() in named_by_the_app:
+            headers[raw_name.lower()] = value
     return headers
 
 
-def _system(headers: dict[str, str], body: bytes) -> str:
-    is_pubsub = "x-goog-pubsub-message-id" in headers or b'"subscription"' in body
-    return "gcp_pubsub" if is_pubsub else "http"
-
-
-def _deliveries(headers: dict[str, str], body: bytes) -> list[Delivery]:
+def _deliveries(headers: dict[str, str], body: bytes) -> tuple[str, list[Delivery]]:
+    """With the name of the system that sent them."""
     if headers.get("x-cloudscheduler", "").lower() == "true":
         name = headers.get("x-cloudscheduler-jobname", "")
         time = headers.get("x-cloudscheduler-scheduletime")
-        return [Delivery(body, f"{name}@{time}" if time else default_id(), headers)]
+        return "http", [Delivery(body, f"{name}@{time}" if time else default_id(), headers)]
     if headers.get("content-type", "").lower().startswith("application/cloudevents-batch"):
         with suppress(ValueError, RecursionError):  # Else it fails as one undecodable message.
             events = msgspec.json.decode(body, type=list[msgspec.Raw])
-            return [_delivery(headers, bytes(event)) for event in events]
-    return [_delivery(headers, body)]
+            return "http", [_delivery(headers, bytes(event))[1] for event in events]
+    system, delivery = _delivery(headers, body)
+    return system, [delivery]
 
 
-def _delivery(headers: dict[str, str], body: bytes) -> Delivery:
+def _delivery(headers: dict[str, str], body: bytes) -> tuple[str, Delivery]:
     message_id = headers.get("x-goog-pubsub-message-id") or headers.get("ce-id")
     attempt = whole_number(headers.get("x-goog-pubsub-delivery-attempt"))
-    data = body
+    data, is_pubsub = body, "x-goog-pubsub-message-id" in headers
     with suppress(ValueError, RecursionError):
         event = msgspec.json.decode(body, type=_Structured)
         message_id, data = event.id, bytes(event.data)
     with suppress(ValueError, RecursionError):
         push = msgspec.json.decode(data, type=_Push, strict=False)
         message_id, attempt = push.message.message_id or message_id, push.delivery_attempt
+        is_pubsub |= bool(push.subscription and push.message.message_id)
     # Plain HTTP has no id, and a guess from the body would make twins look like duplicates.
-    return Delivery(body, message_id or default_id(), headers, max(attempt, 1))
+    delivery = Delivery(body, message_id or default_id(), headers, max(attempt, 1))
+    delivery.sent_at = headers.get("x-goog-pubsub-publish-time")
+    return "gcp_pubsub" if is_pubsub else "http", delivery

@@ -21,7 +21,7 @@ class DynamoDBStore:
         self._client = Client("dynamodb", address)
         self._table = address.location
 
-    async def claim(self, key: str, token: str, seconds: float) -> Status:
+    async def claim(self, key: str, token: str, seconds: float) -> Status | str:
         # DynamoDB deletes expired items only within days, so the condition checks the time.
         refusal = await self._write(
             "put_item",
@@ -32,10 +32,14 @@ class DynamoDBStore:
         )
         if refusal is None:
             return Status.CLAIMED
-        return Status.DONE if refusal.get("Item", {}).get("holder") == {"S": _DONE} else Status.BUSY
+        item = refusal.get("Item", {})
+        if item.get("holder") != {"S": _DONE}:
+            return Status.BUSY
+        return str(item["fingerprint"]["S"]) if "fingerprint" in item else Status.DONE
 
-    async def record(self, key: str, seconds: float) -> None:
-        await self._write("put_item", Item=_item(key, _DONE, seconds))
+    async def record(self, key: str, seconds: float, fingerprint: str = "") -> None:
+        added = {"fingerprint": {"S": fingerprint}} if fingerprint else {}
+        await self._write("put_item", Item=_item(key, _DONE, seconds) | added)
 
     async def release(self, key: str, token: str) -> None:
         await self._write(

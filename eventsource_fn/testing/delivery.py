@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from .. import service
 from ..app.context import Context
 from ..app.errors import ConfigurationError, Failure, HandlerDispatchError
@@ -80,16 +82,28 @@ def deliver(
     overrides: Overrides = None,
     follow: bool = False,
     broker: str = "redis",
+    source: str = "test",
+    headers: Mapping[str, str] = NO_HEADERS,
 ) -> Result:
     """Deliver events or raw bodies on an emulated broker, retries included.
 
     `state` stands in for the app's lifespan, and `overrides` maps providers to fakes.
     Emitted events are collected; with `follow`, those that the app handles are delivered in turn.
+    Each message gets `headers`, and comes from the stream, queue or topic `source`.
     """
     if is_in_event_loop():
         raise RuntimeError("in an async test, use `await deliver_async(...)`")
     return asyncio.run(
-        deliver_async(app, *bodies, state=state, overrides=overrides, follow=follow, broker=broker)
+        deliver_async(
+            app,
+            *bodies,
+            state=state,
+            overrides=overrides,
+            follow=follow,
+            broker=broker,
+            source=source,
+            headers=headers,
+        )
     )
 
 
@@ -100,17 +114,20 @@ async def deliver_async(
     overrides: Overrides = None,
     follow: bool = False,
     broker: str = "redis",
+    source: str = "test",
+    headers: Mapping[str, str] = NO_HEADERS,
 ) -> Result:
     """`deliver`, for async tests."""
     if broker not in EMULATIONS:
         raise ConfigurationError(f"broker must be one of {', '.join(EMULATIONS)}")
     result = Result()
-    options = Options(broker=broker, drain=True, sources=("test",))
+    options = Options(broker=broker, drain=True, sources=(source,))
     runner = (_Following if follow else EmulatedRunner)(
         app, options, result, wall_clock=_NeverDue()
     )
     with standing_in(app, state, overrides):
-        await runner.run([message_of(body) for body in bodies])
+        messages = map(message_of, bodies)
+        await runner.run([replace(it, headers={**it.headers, **headers}) for it in messages])
     if isinstance(runner, _Following) and runner.followed > _MOST_FOLLOWED:
         raise AssertionError(f"the handlers were still emitting after {_MOST_FOLLOWED:,} events")
     result.dead_letters = runner.emulation.dead_letters

@@ -283,7 +283,7 @@ def test_a_value_that_would_change_on_the_way_is_refused_but_not_a_change_of_for
         size: int
 
     class Offer(BaseModel):
-        discount: int = Field(0, serialization_alias="Discount")
+        discount: int = Field(0, serialization_alias="rebate")
         limit: float | None = None
         parts: list[Part] = []
         notes: dict[str, Any] = {}

@@ -206,7 +206,7 @@ def test_an_unknown_payload_names_the_accepted_ones(payload, reason):
     ("data", "reason"),
     [
         ("***", "`kinesis.data` is not base64"),
-        (b64encode(b"\xf3\x89\x9a\xc2..").decode(), "KPL aggregated"),
+        (b64encode(b"\xf3\x89\x9a\xc2..").decode(), "checksum of this KPL aggregate"),
     ],
 )
 def test_an_unreadable_record_fails_alone(data, reason):

@@ -116,7 +116,13 @@ class Azure:
             meta.Datum(types.SimpleNamespace(bytes=bodies), "collection_bytes"),
             retries,
             SystemPropertiesArray=[
-                {"SequenceNumber": n, "PartitionKey": "k", "Offset": -1} for n in range(len(bodies))
+                {
+                    "SequenceNumber": n,
+                    "PartitionKey": "k",
+                    "Offset": -1,
+                    "EnqueuedTimeUtc": "2026-03-01T10:00:00Z",
+                }
+                for n in range(len(bodies))
             ],
             PropertiesArray=properties or [{}] * len(bodies),
             PartitionContext={"PartitionId": "3"},

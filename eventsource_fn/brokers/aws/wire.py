@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from ...app.ids import derived_id
 from ...app.text import printable
-from ...codec.encoding import TRACE_HEADERS, Message
+from ...codec.encoding import DOMAIN_HEADERS, PARTITION_KEY, TRACE_HEADERS, Message
 from ...engine.values import REPLAY_COUNT, Cause, DeadLetter, Delivery, Source
 from ..letters import as_text, cause_fields, read_letter, whole_number
 
@@ -24,6 +24,7 @@ Attributes = dict[str, dict[str, Any]]
 
 _MOST_ATTRIBUTES = 10
 _SENT_HEADERS = ("event_type", "event_id", *TRACE_HEADERS)
+_BODY_ONLY = {"occurred_at", *DOMAIN_HEADERS}  # SQS takes only ten attributes.
 # Compiled on first use, which a Lambda function's cold start seldom reaches.
 _NOT_XML = "[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
 _FIFO_ID = r"[!-~]{1,128}"
@@ -63,7 +64,7 @@ def source_of(name: str) -> Source:
 
 
 def entry_of(message: Message, is_fifo: bool) -> Entry:
-    sent = {name: message.headers[name] for name in _SENT_HEADERS if name in message.headers}
+    sent = {name: value for name, value in message.headers.items() if name not in _BODY_ONLY}
     entry = {"MessageBody": _json_text(message.body), "MessageAttributes": _attributes(sent)}
     if is_fifo:
         event_id = message.headers.get("event_id") or str(uuid.uuid4())
@@ -81,15 +82,18 @@ def delivery_of(queue: str, message: Entry) -> Delivery:
     return Delivery(
         message["Body"].encode(errors="surrogatepass"),
         message["MessageId"],
-        headers_of(attributes),
+        headers_of(attributes, group_id),
         receives,
         (queue, group_id) if queue.endswith(".fifo") else None,
         Received(attributes, group_id, queue, handle, receives, first_received_at),
+        source=name_of(queue),
+        sent_at=system.get("SentTimestamp"),
     )
 
 
-def headers_of(attributes: Attributes) -> dict[str, str]:
-    return {name: as_text(_value_of(attribute)) for name, attribute in attributes.items()}
+def headers_of(attributes: Attributes, group_id: str | None = None) -> dict[str, str]:
+    headers = {name: as_text(_value_of(attribute)) for name, attribute in attributes.items()}
+    return {PARTITION_KEY: group_id, **headers} if group_id else headers
 
 
 def dead_letter_entries(

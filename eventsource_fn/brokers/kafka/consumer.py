@@ -104,7 +104,9 @@ class KafkaConsumer(KafkaSender, Consumer, CountsCrashes, TellsTypes, Rebalances
             for tp, records in (await self._poll(limit)).items():
                 partition = self._assigned[tp]
                 for r in records:
-                    record = wire.Record(r.key, r.value, r.headers, r.topic, r.partition, r.offset)
+                    record = wire.Record(
+                        r.key, r.value, r.headers, r.topic, r.partition, r.offset, r.timestamp
+                    )
                     deliveries.append(delivery := wire.delivery_of(record))
                     partition.deliver(r.offset, delivery)
             if not deliveries and self._reader.is_in_step and time.monotonic() > self._next_check:

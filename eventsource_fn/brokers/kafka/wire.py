@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from ...codec.encoding import Message
+from ...codec.encoding import PARTITION_KEY, Message
 from ...engine.values import REPLAY_GROUP, Cause, DeadLetter, Delivery, Source
 from ..letters import as_text, cause_fields, read_letter, whole_number
 from ..port import Settings
@@ -25,6 +25,7 @@ class Record(msgspec.Struct):
     topic: str = ""
     partition: int = 0
     offset: int = 0
+    timestamp: int | None = None  # in epoch milliseconds
 
 
 class Names:
@@ -48,15 +49,18 @@ def record_of(message: Message) -> Record:
 
 
 def delivery_of(record: Record) -> Delivery:
-    topic = record.topic
+    topic, headers = record.topic, _decoded(record.headers)
+    if record.key:
+        headers.setdefault(PARTITION_KEY, as_text(record.key))
     return Delivery(
         record.value,
         f"{topic}-{record.partition}-{record.offset}",
-        _decoded(record.headers),
+        headers,
         1,
         (topic, record.key) if record.key else None,
         record,
         source=topic,
+        sent_at=record.timestamp if (record.timestamp or 0) > 0 else None,
     )
 
 

@@ -66,6 +66,12 @@ _COPIED_PROPERTIES = (
     "message_type",
     "app_id",
 )
+_PROPERTY_HEADERS = (
+    ("content_type", "content-type"),
+    ("content_encoding", "content-encoding"),
+    ("message_type", "type"),
+    *((name, name) for name in ("correlation_id", "reply_to", "app_id")),
+)
 
 
 class Parcel(msgspec.Struct):
@@ -127,12 +133,18 @@ def parcel_of(message: Message) -> Parcel:
 
 def delivery_of(queue: str, parcel: Parcel) -> Delivery:
     headers = {k: v if type(v) is str else as_text(v) for k, v in parcel.headers.items()}
+    properties = parcel.properties
+    for name, header in _PROPERTY_HEADERS:
+        if value := getattr(properties, name, None):
+            headers.setdefault(header, value)
     attempt = whole_number(headers.get(RETRY_COUNT)) + 1
     # AMQP has no position, and an id from the content would make two equal messages look like one.
-    message_id = parcel.properties.message_id or str(uuid.uuid4())
+    message_id = properties.message_id or str(uuid.uuid4())
     delivery = Delivery(
         parcel.body, message_id, headers, attempt, receipt=(queue, parcel), source=queue
     )
+    # Whole seconds, as a copy's property can hold them.
+    delivery.sent_at = properties.timestamp or datetime.now(UTC).replace(microsecond=0)
     if _CRASHES in headers:
         delivery.crashes = whole_number(headers[_CRASHES])
     if _PROGRESS in headers:
@@ -144,14 +156,13 @@ def retry_copy(delivery: Delivery, progress: Progress, wait_left: int = 0) -> Pa
     queue, parcel = delivery.receipt
     text = progress_text(progress)
     added = {RETRY_COUNT: progress.attempt - 1, "x-last-retry-at": datetime.now(UTC).isoformat()}
-    return _copy(
-        parcel, delivery.id, added | _notes(delivery, text and f"{queue} {text}", wait_left)
-    )
+    notes = _notes(delivery, text and f"{queue} {text}", wait_left)
+    return _copy(parcel, delivery.id, added | notes, delivery.sent_at)
 
 
 def fresh_copy(delivery: Delivery, wait_left: int) -> Parcel:
     notes = _notes(delivery, delivery.headers.get(_PROGRESS, ""), wait_left)
-    return _copy(delivery.receipt[1], delivery.id, notes)
+    return _copy(delivery.receipt[1], delivery.id, notes, delivery.sent_at)
 
 
 def exact_copy(parcel: Parcel) -> Parcel:
@@ -215,7 +226,7 @@ def _notes(delivery: Delivery, progress: str, wait_left: int) -> dict[str, Any]:
     return {name: value for name, value in notes.items() if value}
 
 
-def _copy(parcel: Parcel, message_id: str, added: dict[str, Any]) -> Parcel:
+def _copy(parcel: Parcel, message_id: str, added: dict[str, Any], sent_at: object = None) -> Parcel:
     headers = {
         name: value
         for name, value in parcel.headers.items()
@@ -224,4 +235,5 @@ def _copy(parcel: Parcel, message_id: str, added: dict[str, Any]) -> Parcel:
     # A copy travels under its queue's name as routing key.
     headers.setdefault(ORIGINAL_KEY, parcel.routing_key)
     properties = properties_of(parcel) | {"message_id": message_id}
+    properties["timestamp"] = properties["timestamp"] or sent_at
     return Parcel(parcel.body, parcel.routing_key, headers | added, SimpleNamespace(**properties))

@@ -29,6 +29,7 @@ class RedisEmulation(Emulation, DeadLetterWriter, Redelivers):
     async def redeliver(self, delivery: Delivery, delay: float, progress: Progress) -> None:
         reclaimed = wire.delivery_of(delivery.origin, delivery.id, delivery.receipt)
         reclaimed.attempt, reclaimed.progress = progress.attempt, progress
+        reclaimed.sent_at = delivery.sent_at
         self.return_later(delivery, reclaimed, delay)
 
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:

@@ -18,6 +18,7 @@ _RETRY_COUNT = b"retry_count"
 # On the replayed copy of an entry whose id came from its place in the stream.
 _REPLAY_ID = "replay_event_id"
 
+_BODIES = (b"payload", b"__data__")  # The second is FastStream's.
 _BODY_ONLY = ("aggregate_version", "correlation_id", "causation_id", "actor_id")
 
 
@@ -46,15 +47,19 @@ def fields_of(message: Message) -> Fields:
 
 def delivery_of(stream: str, entry_id: str, fields: Fields) -> Delivery:
     try:
-        headers = {k.decode(): v.decode() for k, v in fields.items() if k != b"payload"}
+        headers = {k.decode(): v.decode() for k, v in fields.items() if k not in _BODIES}
     except UnicodeDecodeError:
-        headers = {as_text(k): as_text(v) for k, v in fields.items() if k != b"payload"}
+        headers = {as_text(k): as_text(v) for k, v in fields.items() if k not in _BODIES}
     if _REPLAY_ID in headers:
         headers["event_id"] = headers[_REPLAY_ID]
     body = fields.get(b"payload")
     if body is None:
-        body = _fields_as_body(fields)
-    return Delivery(body, entry_id, headers, 1, None, fields, stream, source=stream)
+        body = _body_of(fields)
+    # An id starts with the time in milliseconds, unless the producer has chosen it.
+    sent_at = entry_id[:13] if entry_id[13:14] == "-" else None
+    return Delivery(
+        body, entry_id, headers, 1, None, fields, stream, source=stream, sent_at=sent_at
+    )
 
 
 def dead_letter_fields(delivery: Delivery, cause: Cause, group: str) -> Fields:
@@ -69,11 +74,9 @@ def dead_letter_fields(delivery: Delivery, cause: Cause, group: str) -> Fields:
 
 
 def letter_of(entry_id: str, fields: Fields) -> DeadLetter:
-    headers = {as_text(k): as_text(v) for k, v in fields.items() if k != b"payload"}
-    original = original_of(fields)
-    body = original.get(b"payload")
+    headers = {as_text(k): as_text(v) for k, v in fields.items() if k not in _BODIES}
     return read_letter(
-        _fields_as_body(original) if body is None else body,
+        _body_of(original_of(fields)),
         headers,
         entry_id,
         fields,
@@ -94,7 +97,10 @@ def original_of(fields: Fields) -> Fields:
     return kept | {k.removeprefix(prefix): v for k, v in fields.items() if k.startswith(prefix)}
 
 
-def _fields_as_body(fields: Fields) -> bytes:
+def _body_of(fields: Fields) -> bytes:
+    for name in _BODIES:
+        if name in fields:
+            return fields[name]
     # Bytes that are not UTF-8 pass through, so that the decoder can name their field.
     text = {
         k.decode(errors="replace"): v.decode(errors="surrogateescape") for k, v in fields.items()

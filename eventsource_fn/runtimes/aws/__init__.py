@@ -9,6 +9,7 @@ import math
 import os
 import threading
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 from msgspec.structs import replace
@@ -36,7 +37,7 @@ __all__ = [
 log = logging.getLogger("eventsource_fn")
 
 PARTIAL_BATCH = "EVENTSOURCE_FN_PARTIAL_BATCH"
-_PARTIAL_SOURCES = ("sqs", "kinesis", "dynamodb", "kafka")
+_PARTIAL_SOURCES = ("sqs", "kinesis", "dynamodb", "kafka", "pipes")
 
 Response = dict[str, list[dict[str, Any]]] | None
 
@@ -75,13 +76,11 @@ def handler_for(host: Host, visibility: Visibility | None = None) -> Callable[[A
                 if "AWS_LAMBDA_RUNTIME_API" in os.environ:
                     raise SystemExit(str(error)) from None  # Lambda then starts a new process.
                 raise
-            if (
-                visibility
-                and batch.kind == "sqs"
-                and not all(it.outcome in DONE for it in verdicts)
-            ):
+            is_sqs = batch.source.system == "aws_sqs"
+            if visibility and is_sqs and not all(it.outcome in DONE for it in verdicts):
+                records = event if isinstance(event, list) else event["Records"]
                 left = context.get_remaining_time_in_millis() / 1000 if context else math.inf
-                _loop.get().run_until_complete(visibility.set(event["Records"], verdicts, left))
+                _loop.get().run_until_complete(visibility.set(records, verdicts, left))
         if batch.source.refuses_untyped and not verdicts[0].event_type:
             raise names_no_type(event)
         return _answer(batch, verdicts, batch.kind in partial)
@@ -105,13 +104,15 @@ def partial_sources(text: str) -> frozenset[str]:
 
 def _answer(batch: Batch, verdicts: list[Verdict], is_partial: bool) -> Response:
     undone = [
-        {"itemIdentifier": identifier}
+        identifier
         for verdict, identifier in zip(verdicts, batch.identifiers, strict=True)
         if verdict.outcome not in DONE
     ]
     if undone and (not is_partial or len(undone) == len(verdicts)):
         raise_unless_done(verdicts)
-    return {"batchItemFailures": undone} if is_partial else None
+    # The records of an aggregate lie side by side, and share one identifier.
+    failures = [{"itemIdentifier": identifier} for identifier, _ in groupby(undone)]
+    return {"batchItemFailures": failures} if is_partial else None
 
 
 class _Loop:

@@ -6,23 +6,50 @@ import json
 import uuid
 from base64 import b64decode
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from ...app.ids import derived_id
 from ...app.text import describe, one_line
 from ...brokers.aws.wire import Received, headers_of, name_of
 from ...brokers.letters import as_text
-from ...codec.encoding import NO_HEADERS
+from ...codec.content import part_id
+from ...codec.encoding import NO_HEADERS, PARTITION_KEY
+from ...codec.envelopes import KPL_MARK
 from ...engine.values import Delivery, Source
 
 Record = dict[str, Any]
 
 _ACCEPTED = (
     "accepted are batches from SQS, SNS, Kinesis, DynamoDB Streams, Kafka, Amazon MQ for "
-    "RabbitMQ and S3, EventBridge events, and a JSON object with an `event_type`"
+    "RabbitMQ and S3, also through a pipe, EventBridge events, and a JSON object with an "
+    "`event_type`"
 )
+# With a default event these would pass for one, and the caller would not get its answer.
+_OTHER_TRIGGERS = {
+    "CloudWatch Logs": {"awslogs"},
+    "Firehose": {"invocationId", "deliveryStreamArn", "records"},
+    "API Gateway or a load balancer": {"requestContext", "httpMethod"},
+    "API Gateway or a function URL": {"requestContext", "routeKey"},
+    "Cognito": {"triggerSource", "userPoolId"},
+    "CloudFormation": {"RequestType", "ResponseURL"},
+    "S3 Batch Operations": {"invocationSchemaVersion", "tasks"},
+    "AWS Config": {"invokingEvent", "resultToken"},
+    "CodePipeline": {"CodePipeline.job"},
+}
+# Under the names that they have in a worker.
+_AMQP_PROPERTIES = {
+    "contentType": "content-type",
+    "contentEncoding": "content-encoding",
+    "type": "type",
+    "correlationId": "correlation_id",
+    "replyTo": "reply_to",
+    "appId": "app_id",
+}
 
 
 class UnknownPayloadError(ValueError):
@@ -37,15 +64,15 @@ class Batch(msgspec.Struct):
 
 
 def recognise(payload: Any, group: str, request_id: str | None) -> Batch:
-    if isinstance(payload, list):
-        raise _unknown("a JSON array, as EventBridge Pipes sends, is not supported")
-    if not payload or not isinstance(payload, dict):
+    if not payload or not isinstance(payload, dict | list):
         raise _unknown("the payload is empty, or not a JSON object")
     name, read = _trigger_of(payload)
     if read is None:
         return _direct(payload, group, request_id or str(uuid.uuid4()))
     try:
         batch = read(payload, group)
+    except UnknownPayloadError:
+        raise
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise _unknown(f"this {name} payload is malformed ({describe(error)})") from None
     if not batch.deliveries:
@@ -53,7 +80,9 @@ def recognise(payload: Any, group: str, request_id: str | None) -> Batch:
     return batch
 
 
-def _trigger_of(payload: Record) -> tuple[str, Callable[[Record, str], Batch] | None]:
+def _trigger_of(payload: Record | list[Any]) -> tuple[str, Callable[[Any, str], Batch] | None]:
+    if isinstance(payload, list):
+        return "Pipes", _pipe
     if "event_type" in payload or "eventType" in payload:
         return "", None
     match payload:
@@ -66,6 +95,9 @@ def _trigger_of(payload: Record) -> tuple[str, Callable[[Record, str], Batch] | 
         case {"eventSource": str(name)} if name in _TRIGGERS or name.startswith("aws:"):
             pass
         case _:
+            for label, keys in _OTHER_TRIGGERS.items():
+                if keys <= payload.keys():
+                    raise _unknown(f"an invocation by {label} is not supported")
             return "", None
     if name not in _TRIGGERS:
         label = (
@@ -85,11 +117,32 @@ def names_no_type(payload: Record) -> UnknownPayloadError:
     )
 
 
-def _direct(payload: Record, group: str, request_id: str) -> Batch:
+def _direct(payload: Any, group: str, request_id: str) -> Batch:
     """Also EventBridge's events and ticks, whose envelopes the decoder opens."""
     system = "aws_eventbridge" if "detail-type" in payload else "aws_lambda"
     source = Source(system=system, name=group, refuses_untyped=True)
     return Batch("direct", source, [Delivery(_json(payload), request_id)], [None])
+
+
+def _pipe(records: list[Any], group: str) -> Batch:
+    """EventBridge Pipes sends a bare list, of records that are flatter than Lambda's own."""
+    name = records[0].get("eventSource") if isinstance(records[0], dict) else None
+    if name not in _TRIGGERS or name in ("aws:sns", "aws:s3"):
+        raise _unknown(
+            "this JSON array is no batch of EventBridge Pipes from a source that is supported, "
+            "or an input transformer has changed it"
+        )
+    read = _TRIGGERS[name]
+    if read is _rabbitmq:
+        return read({"rmqMessagesByQueue": {records[0]["eventSourceKey"]: records}}, group)
+    if read is _kafka:  # A pipe takes no partial response for Kafka.
+        return replace(read({"records": {"": records}}, group), kind="kafka through a pipe")
+    if read is _kinesis:
+        records = [{"kinesis": each, **each} for each in records]
+    batch = read({"Records": records}, group)
+    # A pipe knows a stream's records by their `eventID`, not by their sequence numbers.
+    identifiers = [each.id.partition("#")[0] for each in batch.deliveries]
+    return replace(batch, kind="pipes", identifiers=identifiers)
 
 
 def _sqs(payload: Record, group: str) -> Batch:
@@ -107,12 +160,13 @@ def _sqs(payload: Record, group: str) -> Batch:
             int(system.get("ApproximateReceiveCount", 1)),
             None,
             bare,
+            sent_at=system.get("SentTimestamp"),
         )
         if is_fifo or record.get("messageAttributes"):
             attributes = {
                 k: _sqs_attribute(v) for k, v in (record.get("messageAttributes") or {}).items()
             }
-            delivery.headers = headers_of(attributes)
+            delivery.headers = headers_of(attributes, system.get("MessageGroupId"))
             delivery.receipt = Received(attributes, system.get("MessageGroupId"), queue)
             delivery.key = (queue, system.get("MessageGroupId")) if is_fifo else None
         deliveries.append(delivery)
@@ -143,14 +197,31 @@ def _s3(payload: Record, group: str) -> Batch:
 def _kinesis(payload: Record, group: str) -> Batch:
     records = payload["Records"]
     stream = records[0].get("eventSourceARN", "").partition(":stream/")[2].partition("/")[0]
-    deliveries = []
+    deliveries, identifiers = [], []
     for record in records:
         data = record["kinesis"]
-        body, error = _bytes(data["data"], "kinesis.data")
         position = record.get("eventID") or data["sequenceNumber"]
-        deliveries.append(Delivery(body, position, key=(stream, data["partitionKey"]), error=error))
+        for own_id, key, body, error in _user_records(position, data):
+            delivery = Delivery(body, own_id, {PARTITION_KEY: key}, key=(stream, key), error=error)
+            delivery.sent_at = data.get("approximateArrivalTimestamp")
+            deliveries.append(delivery)
+            identifiers.append(data["sequenceNumber"])
     source = _stream("aws_kinesis", stream, group, shared=True)
-    return Batch("kinesis", source, deliveries, [r["kinesis"]["sequenceNumber"] for r in records])
+    return Batch("kinesis", source, deliveries, identifiers)
+
+
+def _user_records(position: str, data: Record) -> list[tuple[str, str, bytes, str | None]]:
+    """Each record of an aggregate is a message of its own: with its own id, key and dead letter."""
+    body, error = _bytes(data["data"], "kinesis.data")
+    if body.startswith(KPL_MARK):
+        from ...codec.envelopes.kpl import records_of
+
+        try:
+            inner = enumerate(records_of(body))
+            return [(part_id(position, number), key, it, None) for number, (key, it) in inner]
+        except ValueError as damage:
+            error = str(damage)
+    return [(position, data["partitionKey"], body, error)]
 
 
 def _dynamodb(payload: Record, group: str) -> Batch:
@@ -176,10 +247,12 @@ def _kafka(payload: Record, group: str) -> Batch:
         body, error = (None, None) if value is None else _bytes(value, "value")
         pairs = [pair for header in record.get("headers") or () for pair in header.items()]
         headers = {name: _signed_text(value) for name, value in reversed(pairs)}
-        key = (topic, str(key)) if key else None
-        deliveries.append(
-            Delivery(body, f"{partition}-{offset}", headers, key=key, error=error, source=topic)
-        )
+        delivery = Delivery(body, f"{partition}-{offset}", headers, error=error, source=topic)
+        if key:
+            delivery.key = topic, str(key)
+            headers.setdefault(PARTITION_KEY, as_text(_bytes(key)[0]))
+        delivery.sent_at = max(int(record.get("timestamp") or 0), 0)
+        deliveries.append(delivery)
         identifiers.append({"partition": partition, "offset": offset})
     return Batch("kafka", _stream("kafka", topic, group, shared=True), deliveries, identifiers)
 
@@ -197,9 +270,16 @@ def _rabbitmq(payload: Record, group: str) -> Batch:
                 else as_text(value)
                 for name, value in (properties.get("headers") or {}).items()
             }
+            for name, header in _AMQP_PROPERTIES.items():
+                if properties.get(name):
+                    headers.setdefault(header, str(properties[name]))
             # With no id, one from the content would make two equal messages look like one.
             message_id = properties.get("messageId") or str(uuid.uuid4())
-            deliveries.append(Delivery(body, message_id, headers, error=error, source=queue))
+            delivery = Delivery(body, message_id, headers, error=error, source=queue)
+            with suppress(ValueError):
+                sent = " ".join(str(properties.get("timestamp")).split())
+                delivery.sent_at = datetime.strptime(sent, "%b %d, %Y, %I:%M:%S %p")
+            deliveries.append(delivery)
     queues = ",".join(name.partition("::")[0] for name in payload["rmqMessagesByQueue"])
     # It gives no attempt count, and sends a failed batch again for ever.
     source = Source(system="rabbitmq", name=queues, group=group, shared=True, retry_in_place=True)

@@ -12,7 +12,7 @@ from ...app.events import tick_of
 from ...application import App, manifest_of
 from ...brokers import import_with_extra
 from ...brokers.letters import as_text
-from ...codec.encoding import encode
+from ...codec.encoding import PARTITION_KEY, encode
 from ...engine.values import Delivery, Source, raise_unless_done
 from ..host import Host
 from .timer import Timer
@@ -25,6 +25,13 @@ else:
 __all__ = ["event_hub", "service_bus_queue", "service_bus_topic", "storage_queue", "timers"]
 
 _CONSUMPTION_PLAN_TIMEOUT = 300.0
+# A message's own properties, and their names as headers. `label` is the older name of `subject`.
+_SERVICE_BUS = (
+    ("label", "subject"),
+    ("content_type", "content-type"),
+    ("session_id", PARTITION_KEY),
+    *((name, name) for name in ("subject", "correlation_id", "reply_to", "to")),
+)
 _BYTES = func.DataType.BINARY  # Otherwise the host decodes bodies, and writes JSON ones anew.
 
 
@@ -58,9 +65,12 @@ def storage_queue(functions: func.FunctionApp, app: App, *, queue: str, connecti
     host, source = _host(app), Source(system="azure_queue_storage", name=queue)
 
     async def run(message: func.QueueMessage) -> None:
+        # Azure's clients write base64 by default. A body that is JSON already is left as it is.
+        headers = {"content-encoding": "base64"}
         delivery = Delivery(
-            message.get_body(), message.id or "", attempt=message.dequeue_count or 1
+            message.get_body(), message.id or "", headers, message.dequeue_count or 1
         )
+        delivery.sent_at = message.insertion_time
         raise_unless_done(await host.invoke(source, [delivery], platform=message))
 
     _register(
@@ -136,9 +146,11 @@ def _service_bus(app: App, name: str, sessions: bool) -> Callable[..., Any]:
         delivery = Delivery(
             message.get_body(),
             message.message_id or f"{name}-{message.sequence_number}",
-            _headers(message.application_properties or message.user_properties),
+            {header: str(it) for key, header in _SERVICE_BUS if (it := getattr(message, key, None))}
+            | _headers(message.application_properties or message.user_properties),
             message.delivery_count or 1,
             (name, message.session_id) if sessions else None,
+            sent_at=message.enqueued_time_utc,
         )
         raise_unless_done(await host.invoke(source, [delivery], platform=message))
 
@@ -153,9 +165,11 @@ def _hub_delivery(hub: str, event: func.EventHubEvent, index: int, attempt: int)
     return Delivery(
         event.get_body(),
         f"{hub}-{partition.get('PartitionId', '')}-{event.sequence_number}",
-        _headers(properties[index] if index < len(properties) else None),
+        ({PARTITION_KEY: event.partition_key} if event.partition_key else {})
+        | _headers(properties[index] if index < len(properties) else None),
         attempt,
         (hub, event.partition_key) if event.partition_key else None,
+        sent_at=event.enqueued_time,
     )
 
 

@@ -1,0 +1,31 @@
+"""Google Pub/Sub, as a push subscription or Eventarc sends it."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from ..content import Content, Fields, from_base64, value_of
+from ..encoding import PARTITION_KEY
+from .cloudevents import with_headers
+
+_KEYS = {"message", "subscription", "deliveryAttempt"}
+
+
+def contents(outer: Content, fields: Fields) -> list[Content] | None:
+    message = value_of(fields, "message") if fields.keys() <= _KEYS else None
+    marks = ("data", "attributes") if "subscription" in fields else ("messageId", "message_id")
+    if not isinstance(message, dict) or message.keys().isdisjoint(marks):
+        return None
+    headers = {name: str(value) for name, value in (message.get("attributes") or {}).items()}
+    if "googclient_traceparent" in headers:
+        headers.setdefault("traceparent", headers["googclient_traceparent"])
+    if message.get("orderingKey"):
+        headers.setdefault(PARTITION_KEY, str(message["orderingKey"]))
+    message_id = message.get("messageId") or message.get("message_id")
+    inner = replace(
+        outer,
+        body=from_base64(message.get("data") or "", "message.data") or b"{}",
+        id=str(message_id) if message_id else outer.id,
+        time=message.get("publishTime") or message.get("publish_time") or outer.time,
+    )
+    return [with_headers(inner, headers)]

@@ -1,0 +1,105 @@
+"""Which of the types and the ids that a message names are its event's."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Protocol
+
+import msgspec
+
+from ..app.events import DISPLACED, RawEvent, Tick, wire_name
+from ..app.manifest import Manifest
+from ..app.models import type_name
+from ..app.routes import handlers_of
+from .content import Content, Fields, header, object_in, text_of, unquoted
+
+TYPE_KEYS = ("event_type", "eventType")
+ID_KEYS = ("event_id", "eventId")
+_TYPE_HEADERS = ("eventType", "event-type", "eventtype")
+
+
+class Keys(Protocol):
+    """Where a class has these in the body."""
+
+    type_field: str
+    id_field: str
+    data_keys: frozenset[str]
+
+
+class Identity(msgspec.Struct):
+    type: str  # empty if the message names none
+    other_types: tuple[str, ...]  # that it names too, if this app has a class for none of them
+    id: str
+    id_scope: str
+
+
+class Identifier:
+    def __init__(self, app: Manifest, classes: Mapping[str, Keys]) -> None:
+        self._app = app
+        self._classes = classes
+        self._handled = app.handled_types | {wire_name(Tick)}
+        self._takes_any = bool(handlers_of(RawEvent, app.handlers))
+        own_keys = (each.type_field for each in classes.values())
+        self.type_keys = tuple(dict.fromkeys((DISPLACED["event_type"], *TYPE_KEYS, *own_keys)))
+
+    def identify(self, content: Content, source: str) -> Identity:
+        fields, headers = content.fields or {}, content.headers
+        path = self._app.type_field
+        chosen = _in_body(content, path) if path else None
+        in_body = [chosen, *(text_of(fields, key) for key in self.type_keys if key in fields)]
+        if path and not chosen:
+            chosen = unquoted(header(headers, path))
+        named = [*content.types, chosen, *in_body, unquoted(headers.get("event_type"))]
+        hinted = [unquoted(headers[name]) for name in _TYPE_HEADERS if name in headers]
+        winner = next((it for it in named + hinted if it in self._handled), None)
+        others: tuple[str, ...] = ()
+        if winner is None:
+            winner, others = self._unhandled([chosen, *named], hinted, fields, source)
+        return Identity(winner, others, *self._id_of(content, winner, winner in in_body))
+
+    def _unhandled(
+        self, named: list[str | None], hinted: list[str | None], fields: Fields, source: str
+    ) -> tuple[str, tuple[str, ...]]:
+        if default := self._app.default_event_of(source):
+            # What the default class has a field for is its data. And a header that needs no
+            # setting does not take a message away from a default that the user has set.
+            data = _values(fields, self._classes[type_name(default)].data_keys & {*TYPE_KEYS})
+            if not any(each and each not in data for each in named):
+                return type_name(default), ()
+        first, *others = list(dict.fromkeys(filter(None, named + hinted))) or [""]
+        ignored = (it for it in (first, *others) if it in self._app.ignored)
+        return first if self._takes_any else next(ignored, first), tuple(others)
+
+    def _id_of(self, content: Content, event_type: str, body_names_it: bool) -> tuple[str, str]:
+        fields, headers = content.fields or {}, content.headers
+        if (path := self._app.id_field) and (
+            chosen := _in_body(content, path) or unquoted(header(headers, path))
+        ):
+            return chosen, ""
+        cls = self._classes.get(event_type)
+        if cls and cls.id_field not in ID_KEYS and (renamed := text_of(fields, cls.id_field)):
+            return renamed, ""
+        own, in_header = text_of(fields, *ID_KEYS), headers.get("event_id")
+        if cls and cls.id_field == DISPLACED["event_id"]:  # The class has that key as data.
+            own, in_header = None, None if in_header == own else in_header
+        is_confirmed = own == in_header and not content.types  # by an attribute on SNS or Pub/Sub
+        if own and (body_names_it or not content.id or is_confirmed):
+            return own, ""
+        return content.id or in_header or content.transport_id, content.id_scope
+
+
+def _in_body(content: Content, path: str) -> str | None:
+    """A dotted path may also start at an envelope, as in `detail.eventName`."""
+    if found := text_of(content.fields or {}, path):
+        return found
+    *parents, last = path.split(".")
+    for fields in (content.fields or {}, *content.around) if parents else ():
+        for name in parents:
+            fields = object_in(fields, name)
+        if found := text_of(fields, last):
+            return found
+    return None
+
+
+def _values(fields: Fields, keys: Collection[str]) -> set[str | None]:
+    return {text_of(fields, key) for key in keys}
