@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from eventsource_fn import App, Publisher
-from eventsource_fn.worker.runner import Options, Runner
+from eventsource_fn.worker.options import Options
+from eventsource_fn.worker.runner import Runner
 from tests.support import servers
 from tests.support.kafka_mock import KafkaMock
 

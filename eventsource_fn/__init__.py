@@ -1,5 +1,7 @@
 """Write a stateless, typed event handler once; run it on a broker, in a function or locally."""
 
+from typing import TYPE_CHECKING
+
 from .app.context import Context
 from .app.errors import (
     BrokerError,
@@ -20,6 +22,20 @@ from .client.memory import InMemoryEventBus
 from .client.publisher import BlockingPublisher, Publisher
 from .engine.values import DeadLetter, FailureDetail
 
+if TYPE_CHECKING:
+    from .worker.embedded import Worker
+    from .worker.health import Health
+else:
+
+    def __getattr__(name: str) -> object:
+        """A function's cold start does not pay for what only a worker needs."""
+        if name not in ("Health", "Worker"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .worker import embedded
+
+        return getattr(embedded, name)
+
+
 __all__ = [
     "App",
     "Base64Bytes",
@@ -35,6 +51,7 @@ __all__ = [
     "Event",
     "FailureDetail",
     "HandlerDispatchError",
+    "Health",
     "InMemoryEventBus",
     "NoHandlerError",
     "PermanentError",
@@ -43,5 +60,6 @@ __all__ = [
     "RetryLater",
     "ServiceError",
     "Tick",
+    "Worker",
     "as_event",
 ]

@@ -7,7 +7,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakSet
@@ -27,7 +27,7 @@ from .engine.lanes import Lanes
 from .engine.lifecycle import Lifecycle, Parts
 from .engine.outages import Outages
 from .engine.tasks import Tasks
-from .engine.values import Delivery, Verdict
+from .engine.values import Delivery, Readings, Verdict
 from .engine.watchdog import CLEANUP_SECONDS, Watchdog
 
 log = logging.getLogger("eventsource_fn")
@@ -58,6 +58,7 @@ class Service:
         self._clock = clock or Clock()
         self._on_failure = on_failure
         self.manifest: Manifest | None = None  # of the app, while it is up
+        self.backlog: int | None = None  # in the broker, if a worker has asked it
         self._parts: Parts | None = None
         self._intakes: WeakSet[Intake] = WeakSet()
         self._lifespans: dict[Lifespan, None] = {}
@@ -73,6 +74,18 @@ class Service:
     def parked_count(self) -> int:
         """How many messages wait in hand for a retry or a postponement, or behind one."""
         return self._lanes.parked_count
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
+    def readings(self) -> Readings | None:
+        """None unless the app is up. Safe to call from another thread."""
+        if not (manifest := self.manifest):
+            return None
+        down = {it.name: self._outages.is_failing(it.name) for it in manifest.handlers_and_jobs}
+        in_hand = sum(len(intake.unsettled) for intake in self._live_intakes())
+        return Readings(manifest.name, in_hand, self.backlog, down)
 
     def own(self, close: Callable[[], Awaitable[object]]) -> None:
         """Have a client closed with the service, before those that were added earlier."""
@@ -103,6 +116,8 @@ class Service:
     def submit(self, intake: Intake, deliveries: Iterable[Delivery]) -> list[Lifecycle]:
         assert self._parts, "the service has not started"
         self._intakes.add(intake)
+        if intake.telemetry:
+            intake.telemetry.services.add(self)
         return [Lifecycle(delivery, intake, self._parts) for delivery in deliveries]
 
     async def run(
@@ -136,6 +151,11 @@ class Service:
             await self.stop(0)
             self.watchdog.close()
             await self.tasks.close(CLEANUP_SECONDS)
+
+    def _live_intakes(self) -> list[Intake]:
+        while True:
+            with suppress(RuntimeError):  # The loop's thread has added one meanwhile.
+                return list(self._intakes)
 
     def _fail(self, error: Exception) -> None:
         if self._failure:

@@ -37,7 +37,8 @@ let_followers_sync_first()
 @pytest.fixture
 def muted(caplog):
     """For errors that are not valid Unicode, which xdist cannot pass on as captured logs."""
-    caplog.set_level("CRITICAL", "eventsource_fn.handlers")
+    for name in ("handlers", "dead_letters"):
+        caplog.set_level("CRITICAL", f"eventsource_fn.{name}")
 
 
 @pytest.fixture(scope="session")

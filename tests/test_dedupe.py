@@ -254,3 +254,12 @@ async def test_a_record_outlasts_a_change_to_the_class(make_bus, monkeypatch):
         app = collecting(cls, App(bus.prefix), dedupe=True)
         assert (await bus.run(app, booking(row=3))).outcomes() == ["acked"]
         assert len(app.seen) == calls
+
+
+def test_a_models_field_with_the_envelopes_name_is_compared_too():
+    class Mail(BaseModel):
+        event_type: str
+
+    app = collecting(Mail, dedupe=True, default_event=Mail)
+    result = deliver(app, *({"event_id": "e", "event_type": it} for it in ("opened", "clicked")))
+    assert [letter.error_type for letter in result.dead_letters] == ["ReusedIdError"]

@@ -5,7 +5,8 @@ import pytest
 
 from eventsource_fn import App, ConfigurationError, Context, Tick
 from eventsource_fn.worker.emulated import EmulatedRunner
-from eventsource_fn.worker.runner import Options, Runner
+from eventsource_fn.worker.options import Options
+from eventsource_fn.worker.runner import Runner
 from eventsource_fn.worker.scheduler import WallClock
 from tests.support.buses import Log
 from tests.support.orders import Shipped

@@ -211,7 +211,7 @@ async def test_a_kafka_commit_of_version_2_names_its_culprit(make_bus):
     assert [letter.error_type for letter in await bus.dead_letters()] == ["ProcessCrashError"]
 
 
-@pytest.mark.parametrize("digest", ["fd9f8214b82dced4f771b9c1", "437addbf2a971fc1fc5a3bcf"])
+@pytest.mark.parametrize("digest", ["73a2b47781451ba0f845da71", "32f9708ccff90d3eb0f70dc6"])
 async def test_either_digest_of_a_version_3_fingerprint_matches(make_bus, digest):
     bus, app = make_bus("redis"), App("orders")
     url, name = f"{bus.url.rstrip('/')}/3", f"eventsource-fn:dedupe:{DEDUPE_KEY}"

@@ -15,6 +15,7 @@ from eventsource_fn.codec.encoding import Message, encode
 from eventsource_fn.engine import telemetry
 from eventsource_fn.runtimes.aws import lambda_handler
 from eventsource_fn.testing import deliver, lambda_context, sqs_event
+from tests.support import until
 from tests.support.buses import EmulatedBus, SqsBus, unique
 from tests.support.orders import Order, Shipped, make_app, order
 
@@ -160,6 +161,24 @@ def test_metrics(monkeypatch):
     (dead,) = points["eventsource.event_bus.dead_letters"]
     assert (dead.value, dead.attributes["error.type"]) == (1, "ValueError")
     assert sum(point.count for point in points["eventsource.handler.duration"]) == 10
+    assert sum(point.count for point in points["eventsource.event.age"]) == 10
+
+
+async def test_a_workers_gauges_and_no_label_from_an_unknown_type(monkeypatch, make_bus):
+    reader, bus = InMemoryMetricReader(), make_bus("redis")
+    provider = MeterProvider([reader], shutdown_on_exit=False)
+    monkeypatch.setattr(metrics, "get_meter_provider", lambda: provider)
+
+    def values(name):
+        (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
+        found = (it.data.data_points for it in scope.metrics if it.name.endswith(name))
+        return [point.value for point in next(found, ())]
+
+    failing = (order(f"e-{n}", fails=9) for n in range(5))
+    async with bus.worker(make_app(retry_delay=99), *failing, {"event_type": "Odd"}) as log:
+        await until(lambda: len(log.verdicts) == 6 and values("backlog"))
+        assert (sorted(values("handler.down")), values("in_hand")) == ([0, 1], [0])
+        assert "Odd" not in reader.get_metrics_data().to_json()
 
 
 def test_a_function_flushes_before_it_raises(tracers):

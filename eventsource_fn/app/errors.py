@@ -86,6 +86,10 @@ class NoThreadsError(ServiceError):
     """Calls that were given up on take up all the room."""
 
 
+class DebuggerQuitError(ServiceError):
+    """Someone has quit pdb in a handler."""
+
+
 class BrokerError(Exception):
     """A server could not be reached, or did not confirm a write."""
 

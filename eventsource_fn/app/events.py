@@ -64,10 +64,15 @@ def _make_room_for_data(
                 f"{name}.{key} is the event's own {key.removeprefix('event_')}, which is text. For "
                 f'data with that key, use another name: `{example} = msgspec.field(name="{key}")`'
             )
-    renamed = {it.name for k, it in namespace.items() if isinstance(it, _Field) and it.name != k}
-    if "event_type" in renamed:
-        options.setdefault("tag_field", DISPLACED["event_type"])
-    if "event_id" not in renamed:
+    renamed = {
+        it.name
+        for k, it in namespace.items()
+        if isinstance(it, _Field) and k not in (it.name, "event_id")
+    }
+    parent = next(base for base in bases if issubclass(base, Event))
+    if options.get("tag_field", parent.__struct_config__.tag_field) in renamed:
+        options["tag_field"] = DISPLACED["event_type"]
+    if wire_field(parent, "event_id") not in renamed:
         return bases
     moved = field(default_factory=default_id, name=DISPLACED["event_id"])
     return (_unnamed_class(bases, {"__annotations__": {"event_id": str}, "event_id": moved}),)

@@ -12,11 +12,10 @@ from .errors import ConfigurationError
 from .lifespan import Lifespan
 from .policy import RetryPolicy
 from .signatures import Function, Need, Reader, name_of, routine_of
+from .units import SECONDS
 
 if TYPE_CHECKING:
     from .schedules import Schedule
-
-_SECONDS = {"s": 1.0, "m": 60.0, "h": 3600.0}
 
 Dedupe = bool | Callable[[Any], object]
 
@@ -94,11 +93,11 @@ def _checked(options: dict[str, Any], is_list: bool) -> dict[str, Any]:
         raise ConfigurationError(f"batch_wait must be from 0 to 300 seconds, not {wait!r}")
     if "rate" in options:
         count, _, unit = str(options["rate"]).partition("/")
-        if not count.isdecimal() or not int(count) or unit not in _SECONDS:
+        if not count.isdecimal() or not int(count) or unit not in ("s", "m", "h"):
             raise ConfigurationError(
                 f'rate is as "5/s", "100/m" or "1000/h", not {options["rate"]!r}'
             )
-        options["rate"] = int(count), _SECONDS[unit]
+        options["rate"] = int(count), SECONDS[unit]
     return options
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from .events import RawEvent
+from .events import RawEvent, Tick, wire_name
 from .handlers import Handler
 from .lifespan import Lifespan
 from .policy import RetryPolicy
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 Upcast = Callable[[dict[str, Any]], dict[str, Any]]
 BodyDecoder = Callable[[bytes, Mapping[str, str]], bytes | str | Mapping[str, Any]]
+
+_TICK = wire_name(Tick)
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -39,6 +41,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     ignored: frozenset[str] = frozenset()
     dead_letter_hooks: tuple[Callable[..., object], ...] = ()
     lifespans: tuple[Lifespan, ...] = ()
+
+    def label_of(self, event_type: str) -> str:
+        """For metrics, where types that we do not know could make any number of series."""
+        is_known = event_type in self.routes or event_type in self.ignored or event_type == _TICK
+        return event_type if is_known else "(other)"
 
     @property
     def default_events(self) -> list[type]:

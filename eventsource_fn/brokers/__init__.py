@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..app.errors import ConfigurationError
 from .address import Address
-from .port import Consumer, DeadLetterBrowser, DeadLetterWriter, Sender, Settings
+from .port import Consumer, DeadLetterBrowser, DeadLetterWriter, Inspector, Sender, Settings
 
 if TYPE_CHECKING:
     from ..engine.clock import FastForward
@@ -40,6 +40,12 @@ _BROWSERS = {
     "amqp": "rabbitmq.dlq.RabbitDeadLetters",
     "kafka": "kafka.dlq.KafkaDeadLetters",
     "sqs": "aws.dlq.SqsDeadLetters",
+}
+_INSPECTORS = {
+    "redis": "redis.status.RedisStatus",
+    "amqp": "rabbitmq.status.RabbitStatus",
+    "kafka": "kafka.status.KafkaStatus",
+    "sqs": "aws.status.SqsStatus",
 }
 EMULATIONS = {
     "memory": "emulation.MemoryEmulation",
@@ -86,6 +92,11 @@ def make_consumer(settings: Settings) -> Consumer:
 def make_dead_letter_browser(settings: Settings) -> DeadLetterBrowser:
     path = _choose(_BROWSERS, settings.address, "read dead letters from")
     made: DeadLetterBrowser = _load(path)(settings)
+    return made
+
+
+def make_inspector(settings: Settings) -> Inspector:
+    made: Inspector = _load(_choose(_INSPECTORS, settings.address, "inspect"))(settings)
     return made
 
 

@@ -42,8 +42,12 @@ class Emulation(Consumer):
     def backlog(self) -> int:
         return len(self.ready)
 
+    @property
+    def is_full(self) -> bool:
+        return self.backlog >= _MOST_UNREAD
+
     async def fetch(self, limit: int) -> list[Delivery]:
-        while self.backlog < _MOST_UNREAD and (messages := next(self.unsent, None)):
+        while not self.is_full and (messages := next(self.unsent, None)):
             await self.send(messages)
         if not (deliveries := self.take(limit)):
             await self.when_empty()

@@ -82,6 +82,29 @@ class DeadLetterBrowser(Client):
     async def remove(self, letters: Sequence[DeadLetter]) -> None: ...
 
 
+class Status(msgspec.Struct, kw_only=True):
+    """A group's counts. None is what its broker cannot tell."""
+
+    backlog: int
+    in_hand: int | None = None
+    waiting_retries: int | None = None
+    dead_letters: int
+    oldest_age: float | None = None  # in seconds, of what the group has not finished
+    workers: int | None = None
+    note: str | None = None
+
+
+class Inspector(Client):
+    """Looks at a group, and takes no message from it."""
+
+    @abstractmethod
+    async def backlog(self) -> int:
+        """How many messages the group has yet to take. Cheap enough to ask again and again."""
+
+    @abstractmethod
+    async def status(self) -> Status: ...
+
+
 class Consumer(Sender):
     """It may also be a `DeadLetterWriter`, and any of those below."""
 
@@ -139,6 +162,14 @@ class Leases(ABC):
 
     @abstractmethod
     async def renew(self) -> None: ...
+
+
+class Trims(ABC):
+    """A consumer whose source keeps what is finished until someone removes it."""
+
+    @abstractmethod
+    async def trim(self, seconds: float) -> None:
+        """Remove what is older, but nothing that any group has yet to finish."""
 
 
 class CountsCrashes(ABC):

@@ -6,21 +6,20 @@ import asyncio
 import json
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import click
 
 from ..app.errors import ConfigurationError
 from ..app.text import one_line
-from ..brokers import EMULATIONS
+from ..app.units import SECONDS, seconds_in
 from ..client.dead_letters import DeadLetters
 from ..engine.values import DeadLetter
 from . import letters, options
 from .terminal import Terminal, configure_logging
-
-Command = Callable[..., None]
 
 
 @click.group()
@@ -29,30 +28,38 @@ def dlq() -> None:
     configure_logging()
 
 
-def _stack(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
-    def apply(command: Command) -> Command:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
+def _moment(context: object, option: object, value: str | None) -> datetime | None:
+    if value is None:
+        return None
+    try:
+        if value.endswith(tuple(SECONDS)):
+            return datetime.now(UTC) - timedelta(seconds=seconds_in(value, "it"))
+        moment = datetime.fromisoformat(value)
+    except (ValueError, OverflowError):
+        raise click.BadParameter(
+            "give a duration, as in 2h, or a time, as in 2027-01-31T02:00Z."
+        ) from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
-    return apply
 
-
-_place = _stack(
+_place = options.stack(
     options.broker_url,
-    click.option(
-        "--group", default="", metavar="NAME", help="The group: by default, an app's name."
-    ),
+    options.existing_group,
     options.prefix,
     options.dlq,
     click.option("--source", metavar="NAME", help="Where to replay letters that name no source."),
 )
-_filters = _stack(
+_filters = options.stack(
     click.option("--type", "event_type", metavar="NAME", help="Only this event type."),
     click.option("--handler", metavar="NAME", help="Only where this handler failed."),
     click.option("--error", metavar="TEXT", help="Only errors whose type or message has this."),
+    click.option(
+        "--since", callback=_moment, metavar="TIME", help="Only from then on: 2h, or a time in UTC."
+    ),
+    click.option("--until", callback=_moment, metavar="TIME", help="Only before then."),
+    click.option("--limit", type=click.IntRange(1), metavar="N", help="Only the first N."),
 )
-_choice = _stack(
+_choice = options.stack(
     click.argument("ids", nargs=-1),
     click.option("--all", "everything", is_flag=True, help="All that the filters match."),
     click.option("--dry-run", is_flag=True, help="Only list what this would affect."),
@@ -61,13 +68,7 @@ _choice = _stack(
 
 def _open(flags: dict[str, Any]) -> DeadLetters:
     """Takes the flags of `_place` out of `flags`."""
-    broker = flags.pop("broker")
-    if broker in EMULATIONS:
-        raise ConfigurationError(f"an emulated {broker} keeps nothing after its run: give a URL")
-    if not flags["group"] and not broker.startswith("sqs:"):
-        raise ConfigurationError(
-            "--group is missing: unless the worker had one, it is the app's name"
-        )
+    options.require_a_real_group(broker := flags.pop("broker"), flags["group"])
     return DeadLetters(
         broker, **{name: flags.pop(name) for name in ("group", "prefix", "dlq", "source")}
     )
@@ -147,6 +148,7 @@ def show(ids: tuple[str, ...], as_json: bool, **flags: Any) -> None:
 @_choice
 @_place
 @_filters
+@click.option("--rate", metavar="N/s", help="At most this many: as 5/s, 100/m or 1000/h.")
 def replay(ids: tuple[str, ...], everything: bool, dry_run: bool, **flags: Any) -> None:
     """Deliver dead letters to their group again, from attempt 1."""
     tally = _Tally("replay", ids, everything, dry_run)

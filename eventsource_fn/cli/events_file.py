@@ -7,7 +7,7 @@ import json
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, NoReturn
 
@@ -35,7 +35,8 @@ class EventsFile:
 
 
 @contextmanager
-def read_events(path: str) -> Iterator[EventsFile]:
+def read_events(path: str, instead: IO[bytes] | None = None) -> Iterator[EventsFile]:
+    """`instead` is a file that holds all that standard input had."""
     name = "standard input" if path == "-" else path
     with tempfile.TemporaryFile() as spool:
         count = 0
@@ -43,11 +44,11 @@ def read_events(path: str) -> Iterator[EventsFile]:
             print("type events, then Ctrl-D", file=sys.stderr)
         try:
             with open(
-                sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-"
+                (instead or sys.stdin).fileno() if path == "-" else path, "rb", closefd=path != "-"
             ) as file:
                 encoding = json.detect_encoding(file.peek(4)[:4])
                 text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
-                for body in _Reader(text, name).values():
+                for body in Reader(text.read, name).values():
                     spool.write(len(body).to_bytes(4) + body)
                     count += 1
         except OSError as error:
@@ -57,9 +58,11 @@ def read_events(path: str) -> Iterator[EventsFile]:
         yield EventsFile(spool, count)
 
 
-class _Reader:
-    def __init__(self, file: IO[str], name: str) -> None:
-        self._file = file
+class Reader:
+    consequence = "Nothing was published."
+
+    def __init__(self, read: Callable[[int], str], name: str) -> None:
+        self._read = read
         self._name = name
         self._text = ""
         self._at = 0
@@ -71,6 +74,14 @@ class _Reader:
                 yield from self._elements()
             else:
                 yield self._value(is_line=True)
+
+    def skip_the_line(self) -> None:
+        """After an error, to go on with the next line."""
+        while (end := self._text.find("\n", self._at)) < 0:
+            self._at = len(self._text)
+            if not self._read_more():
+                return
+        self._at = end
 
     def _elements(self) -> Iterator[bytes]:
         self._at += 1
@@ -104,7 +115,8 @@ class _Reader:
                     self._fail(f"the event is nested deeper than {MAX_DEPTH} levels", self._at)
                 # Its line is the event, which the engine will refuse like one from a broker.
                 end = self._text.find("\n", self._at) % (len(self._text) + 1)
-            if end < len(self._text) - 2 or not self._read_more():  # `1.` may go on as `1.5`
+            is_over = end < len(self._text) - 2 or self._text[end - 1] == "}"
+            if is_over or "\n" in self._text[end:] or not self._read_more():  # `1.` may be `1.5`
                 return self._take(end)
 
     def _take(self, end: int) -> bytes:
@@ -122,7 +134,7 @@ class _Reader:
         if held > MAX_BYTES + _CHUNK:
             self._fail_size()
         # Doubling keeps the time for one huge value linear.
-        more = self._file.read(max(min(held, MAX_BYTES - held), 2 * _CHUNK))
+        more = self._read(max(min(held, MAX_BYTES - held), 2 * _CHUNK))
         if more:
             self._lines_before += self._text.count("\n", 0, self._at)
             self._text, self._at = self._text[self._at :] + more, 0
@@ -145,4 +157,5 @@ class _Reader:
 
     def _fail(self, problem: str, position: int) -> NoReturn:
         number = self._lines_before + self._text.count("\n", 0, position) + 1
-        raise ConfigurationError(f"{self._name}, line {number}: {problem}. Nothing was published.")
+        self._at = max(position, self._at)
+        raise ConfigurationError(f"{self._name}, line {number}: {problem}. {self.consequence}")

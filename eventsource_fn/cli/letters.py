@@ -10,6 +10,7 @@ import msgspec
 
 from ..app.errors import NO_HANDLER
 from ..app.text import one_line, printable
+from ..app.units import in_words
 from ..brokers.letters import as_text
 from ..engine.values import DeadLetter
 from .terminal import Terminal
@@ -107,10 +108,4 @@ def in_full(letter: DeadLetter) -> str:
 
 
 def _age(moment: datetime | None) -> str:
-    if moment is None:
-        return "-"
-    seconds = max(int((datetime.now(UTC) - moment).total_seconds()), 0)
-    units = ((86400, "d"), (3600, "h"), (60, "m"))
-    return next(
-        (f"{seconds // size}{unit}" for size, unit in units if seconds >= size), f"{seconds}s"
-    )
+    return "-" if moment is None else in_words((datetime.now(UTC) - moment).total_seconds())

@@ -1,8 +1,34 @@
 """Options that several commands share."""
 
+from collections.abc import Callable
+
 import click
 
+from ..app.errors import ConfigurationError
+from ..brokers import EMULATIONS
+
 BROKER = "EVENTSOURCE_FN_BROKER"
+
+Command = Callable[..., None]
+
+
+def stack(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def apply(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def require_a_real_group(broker: str, group: str) -> None:
+    if broker in EMULATIONS:
+        raise ConfigurationError(f"an emulated {broker} keeps nothing after its run: give a URL")
+    if not group and not broker.startswith("sqs:"):
+        raise ConfigurationError(
+            "--group is missing: unless the worker had one, it is the app's name"
+        )
+
 
 broker_url = click.option(
     "--broker", required=True, envvar=BROKER, show_envvar=True, metavar="URL", help="The broker."
@@ -28,4 +54,49 @@ parameters = click.option(
     multiple=True,
     metavar="KEY=VALUE",
     help="A template parameter's value; repeatable.",
+)
+existing_group = click.option(
+    "--group", default="", metavar="NAME", help="The group: by default, an app's name."
+)
+sources = click.option(
+    "--source", "sources", multiple=True, metavar="NAME", help="An existing stream, queue or topic."
+)
+# Those of `run-local` and `worker`, under the names of `Options`.
+consuming = stack(
+    click.option(
+        "--drain", is_flag=True, help="End when nothing is left, waiting retries included."
+    ),
+    sources,
+    dlq,
+    prefix,
+    click.option("--group", metavar="NAME", help="The consumer group.  [default: the app's name]"),
+    emit_to,
+    click.option("--max-retries", type=click.IntRange(0), metavar="N", help="Overrides the app's."),
+    click.option(
+        "--retry-delay", type=click.FloatRange(0), metavar="SECONDS", help="Overrides the app's."
+    ),
+    click.option(
+        "--outage-limit",
+        type=click.FloatRange(0),
+        metavar="SECONDS",
+        help="How long a handler that is down is waited for.  "
+        "[default: the app's; 0 with --drain or an emulation]",
+    ),
+    click.option("--concurrency", type=click.IntRange(1), metavar="N", help="Overrides the app's."),
+    click.option(
+        "--pending-idle-ms",
+        type=click.IntRange(100),
+        default=60_000,
+        show_default=True,
+        metavar="MS",
+        help="How long a dead worker keeps its messages on Redis and SQS, and counts as alive.",
+    ),
+    click.option(
+        "--grace",
+        type=click.FloatRange(0),
+        default=25.0,
+        show_default=True,
+        metavar="SECONDS",
+        help="How long running handlers get after SIGTERM or Ctrl-C.",
+    ),
 )

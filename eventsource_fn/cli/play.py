@@ -8,7 +8,7 @@ import click
 
 from ..app.text import one_line
 from ..application import manifest_of
-from ..codec.decoding import messages_of
+from ..codec.decoding import messages_reader
 from ..deploy.player import Player, SqsSetup
 from ..deploy.template import load_template
 from .events_file import EventsFile
@@ -41,7 +41,7 @@ def play(
         f"{app.name} on emulated Lambda and SQS: no account, visibility waits fast-forwarded"
     )
     report.say(one_line(setup.describe(), 500))
-    player.run(messages_of(file, manifest_of(app), setup.is_fifo))
+    player.run(messages_reader(manifest_of(app), setup.is_fifo)(file))
     report.summary()
     if lost := report.counts["lost"]:
         report.terminal.note(

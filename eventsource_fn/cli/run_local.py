@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from datetime import datetime
@@ -17,13 +18,14 @@ from ..app.routes import ANY_TYPE
 from ..app.text import one_line
 from ..brokers import EMULATIONS
 from ..brokers.address import Address
-from ..codec.decoding import messages_of
+from ..codec.decoding import messages_reader
 from ..codec.encoding import Message
 from ..engine.tasks import run_to_the_end
 from ..engine.values import Verdict
 from ..worker.emulated import EmulatedRunner
-from ..worker.runner import Observer, Options, Runner
-from . import options
+from ..worker.options import Options
+from ..worker.runner import Feed, Observer, Runner
+from . import live_events, options, reloading
 from .events_file import read_events
 from .loading import load_app
 from .report import Report
@@ -41,6 +43,7 @@ _TEMPLATE_FLAGS = {
     "as_json",
     "drain",
     "outage_limit",
+    "reload",
 }
 
 
@@ -55,43 +58,8 @@ _TEMPLATE_FLAGS = {
     metavar="NAME|URL",
     help=f"{', '.join(EMULATIONS)} to emulate that in process, or a real broker's URL.",
 )
-@click.option("--events", metavar="FILE", help="Publish this file's events first; - is stdin.")
-@click.option("--drain", is_flag=True, help="End when nothing is left, waiting retries included.")
-@click.option(
-    "--source", "sources", multiple=True, metavar="NAME", help="An existing stream, queue or topic."
-)
-@options.dlq
-@options.prefix
-@click.option("--group", metavar="NAME", help="The consumer group.  [default: the app's name]")
-@options.emit_to
-@click.option("--max-retries", type=click.IntRange(0), metavar="N", help="Overrides the app's.")
-@click.option(
-    "--retry-delay", type=click.FloatRange(0), metavar="SECONDS", help="Overrides the app's."
-)
-@click.option(
-    "--outage-limit",
-    type=click.FloatRange(0),
-    metavar="SECONDS",
-    help="How long a handler that is down is waited for.  "
-    "[default: the app's; 0 with --drain or an emulation]",
-)
-@click.option("--concurrency", type=click.IntRange(1), metavar="N", help="Overrides the app's.")
-@click.option(
-    "--pending-idle-ms",
-    type=click.IntRange(100),
-    default=60_000,
-    show_default=True,
-    metavar="MS",
-    help="How long a dead worker keeps its messages on Redis and SQS, and counts as alive.",
-)
-@click.option(
-    "--grace",
-    type=click.FloatRange(0),
-    default=25.0,
-    show_default=True,
-    metavar="SECONDS",
-    help="How long running handlers get after SIGTERM or Ctrl-C.",
-)
+@click.option("--events", metavar="FILE", help="Publish this file's events; - is stdin.")
+@options.consuming
 @click.option(
     "--template", metavar="FILE", help="Play Lambda with this SAM template's SQS mapping."
 )
@@ -99,6 +67,7 @@ _TEMPLATE_FLAGS = {
 @options.parameters
 @click.option("--quiet", is_flag=True, help="Show only failures and the summary.")
 @options.as_json
+@click.option("--reload", is_flag=True, help="Run again whenever a source file changes.")
 def run_local(
     reference: str,
     events: str | None,
@@ -107,9 +76,12 @@ def run_local(
     parameters: tuple[str, ...],
     quiet: bool,
     as_json: bool,
+    reload: bool,
     **flags: Any,
 ) -> None:
     """Consume events and fire schedules."""
+    if reload and not reloading.is_a_run():
+        raise click.exceptions.Exit(reloading.keep_running(reference, [events, template]))
     with reserved_stdout(as_json) as out, ExitStack() as stack:
         report = Report(Terminal(out), as_json=as_json, quiet=quiet)
         if template:
@@ -119,6 +91,8 @@ def run_local(
             file = stack.enter_context(read_events(events or "-"))
             limit = flags["outage_limit"] or 0
             return play(reference, template, function, parameters, file, report, as_json, limit)
+        if function or parameters:
+            raise ConfigurationError("--function and --parameter go only with --template")
         app = load_app(reference)
         configure_logging(show_failures=as_json)
         is_emulated = flags["broker"] in EMULATIONS
@@ -131,16 +105,29 @@ def run_local(
         runner = (EmulatedRunner if is_emulated else Runner)(
             app, Options(**flags), _Observer(report)
         )
+        source = runner.consumer.source
+        read = messages_reader(runner.manifest, source.ordered, source.name.split(",")[0])
         bodies: Iterable[bytes] = ()
-        if events is not None:
-            bodies = file = stack.enter_context(read_events(events))
+        live = spool = None
+        if events == "-" and live_events.may_be_open():
+            spool = stack.enter_context(tempfile.TemporaryFile(buffering=0))
+        if spool and live_events.is_open(spool):
+            live = live_events.LiveEvents(spool, report.terminal.note)
+            if sys.stdin.isatty():
+                report.say("type an event on each line; Ctrl-D ends the input")
+        elif events is not None:
+            bodies = file = stack.enter_context(read_events(events, spool))
             report.expected = file.count if is_emulated else 0
         elif flags["drain"]:
             report.expected = 0
-        source = runner.consumer.source
-        messages = messages_of(bodies, runner.manifest, source.ordered, source.name.split(",")[0])
-        run_to_the_end(_run(runner, messages, report, out))
+
+        async def feed() -> list[Message]:
+            return list(read(await live.next())) if live else []
+
+        run_to_the_end(_run(runner, read(bodies), feed if live else None, report, out))
         report.summary()
+        if live and live.errors:
+            raise click.exceptions.Exit(2)
 
 
 def _refuse_flags_beside_template(events: str | None) -> None:
@@ -155,7 +142,9 @@ def _refuse_flags_beside_template(events: str | None) -> None:
         raise ConfigurationError("--template needs --events FILE, to fill its queue")
 
 
-async def _run(runner: Runner, messages: Iterator[Message], report: Report, out: TextIO) -> None:
+async def _run(
+    runner: Runner, messages: Iterator[Message], feed: Feed | None, report: Report, out: TextIO
+) -> None:
     loop = asyncio.get_running_loop()
 
     def stop() -> None:
@@ -166,7 +155,7 @@ async def _run(runner: Runner, messages: Iterator[Message], report: Report, out:
 
     outputs = [1, 2] if out is sys.stdout else [out.fileno(), 2]
     with stopping_on_signals(lambda: loop.call_soon_threadsafe(stop), outputs):
-        await runner.run(messages)
+        await runner.run(messages, feed)
 
 
 class _Observer(Observer):
@@ -195,7 +184,9 @@ class _Observer(Observer):
             names = ("any other type" if name == ANY_TYPE else name for name in types)
             report.say(one_line(f"handling {', '.join(names)}", 500))
         if is_emulated and not flags.drain:
-            report.say("nothing can publish to an emulation: pass --events FILE, or Ctrl-C to stop")
+            report.say(
+                "nothing can publish to an emulation: pass --events FILE, or - to type events"
+            )
 
     def attempt(self, verdict: Verdict) -> None:
         try:

@@ -15,22 +15,34 @@ _STUCK_SECONDS = 3.0
 
 
 @contextmanager
-def stopping_on_signals(stop: Callable[[], object], outputs: Sequence[int]) -> Iterator[None]:
-    """The first signal calls `stop`, and the second ends the process."""
+def stopping_on_signals(
+    stop: Callable[[], object],
+    outputs: Sequence[int],
+    line_of: Callable[[str], str] = "\n{}".format,
+    is_forceable: bool = True,
+) -> Iterator[None]:
+    """The first signal calls `stop`, and the second ends the process. But a supervised worker may
+    get one signal twice, from its supervisor and from systemd, so it takes no second.
+    """
+
+    def end(reason: str) -> None:
+        _end(line_of(f"stopped: {reason}what was not acknowledged will be delivered again"))
+
     signals = 0
 
     def on_signal(*_: object) -> None:
         nonlocal signals
         signals += 1
-        if signals > 1:
-            _end("what was not acknowledged will be delivered again")
-        stop()
+        if signals == 1:
+            stop()
+        elif is_forceable:
+            end("")
 
     # Python runs signal handlers on the main thread, which may be stuck in a write. The
     # interpreter writes to this socket regardless.
     heard, told = socket.socketpair()
     told.setblocking(False)
-    threading.Thread(target=_watch_outputs, args=(heard, outputs), daemon=True).start()
+    threading.Thread(target=_watch_outputs, args=(heard, outputs, end), daemon=True).start()
     previous_socket = signal.set_wakeup_fd(told.fileno(), warn_on_full_buffer=False)
     previous = {each: signal.signal(each, on_signal) for each in _SIGNALS}
     try:
@@ -42,7 +54,9 @@ def stopping_on_signals(stop: Callable[[], object], outputs: Sequence[int]) -> I
         told.close()
 
 
-def _watch_outputs(heard: socket.socket, outputs: Sequence[int]) -> None:
+def _watch_outputs(
+    heard: socket.socket, outputs: Sequence[int], end: Callable[[str], None]
+) -> None:
     with heard:
         while (number := heard.recv(1)) and number[0] not in _SIGNALS:
             pass
@@ -50,11 +64,11 @@ def _watch_outputs(heard: socket.socket, outputs: Sequence[int]) -> None:
     with suppress(OSError):  # An output has been closed, or this is Windows.
         while number and not pause.wait(0.2):
             if not all(select.select([], [each], [], _STUCK_SECONDS)[1] for each in outputs):
-                _end("nobody reads the output; what was not acknowledged will be delivered again")
+                end("nobody reads the output; ")
 
 
-def _end(reason: str) -> None:
+def _end(line: str) -> None:
     with suppress(OSError):
         if os.name == "nt" or select.select([], [2], [], 0)[1]:
-            os.write(2, f"\nstopped: {reason}\n".encode())
+            os.write(2, f"{line}\n".encode())
     os._exit(1)

@@ -15,9 +15,10 @@ from typing import Any, TextIO
 import click
 
 from ..app.text import printable
+from ..logs import quieten_clients
 from .tracebacks import user_traceback
 
-_CLIENT_LOGGERS = ("aiokafka", "aiormq", "aio_pika", "pamqp", "botocore", "urllib3")
+_SHOWN_BY_THE_REPORT = ("eventsource_fn.handlers", "eventsource_fn.dead_letters")
 _PIPED_PROGRESS_SECONDS = 10.0
 
 
@@ -109,14 +110,11 @@ class _Formatter(logging.Formatter):
 
 def configure_logging(*, show_failures: bool = False) -> None:
     """Call after importing the app: if it has set up logging itself, that stands."""
-    # An outage is one line of ours, rather than one of theirs for every try.
-    for name in _CLIENT_LOGGERS:
-        if not (logger := logging.getLogger(name)).level:
-            logger.setLevel(logging.CRITICAL)
+    quieten_clients()
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     if not show_failures:
-        handler.addFilter(lambda record: record.name != "eventsource_fn.handlers")
+        handler.addFilter(lambda record: record.name not in _SHOWN_BY_THE_REPORT)
     logging.basicConfig(level=logging.INFO, handlers=[handler])
 
 

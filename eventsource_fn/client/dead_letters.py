@@ -2,36 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Callable, Collection, Sequence
+import asyncio
+import math
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
-from typing import Self
-
-import msgspec
+from datetime import UTC, datetime
+from typing import Self, Unpack
 
 from .. import brokers
 from ..app.errors import ConfigurationError
+from ..app.units import per_second
 from ..engine.values import DeadLetter
-
-
-class Selection(msgspec.Struct, frozen=True):
-    ids: Collection[str] = ()
-    event_type: str | None = None
-    handler: str | None = None
-    error: str | None = None
-
-    def matches(self, letter: DeadLetter) -> bool:
-        if self.ids and letter.event_id not in self.ids and letter.position not in self.ids:
-            return False
-        errors = [letter.error_type, letter.error_message]
-        errors += [text for each in letter.failures for text in (each.error_type, each.message)]
-        return (
-            self.event_type in (None, letter.event_type)
-            and (self.handler is None or self.handler in letter.handlers)
-            and (self.error is None or any(self.error.lower() in text.lower() for text in errors))
-        )
-
+from .selection import Filters, Selection
 
 Progress = Callable[[Sequence[DeadLetter]], object]
+Pages = AsyncGenerator[Sequence[DeadLetter]]
+
+# A scan keeps letters from other readers, and RabbitMQ and SQS take them back after a while.
+_LONGEST_SCAN = 20.0
 
 
 class DeadLetters:
@@ -75,18 +64,11 @@ class DeadLetters:
     async def __aexit__(self, *_: object) -> None:
         await self._queue.close()
 
-    async def list(
-        self,
-        *ids: str,
-        event_type: str | None = None,
-        handler: str | None = None,
-        error: str | None = None,
-    ) -> AsyncGenerator[DeadLetter]:
+    async def list(self, *ids: str, **filters: Unpack[Filters]) -> AsyncGenerator[DeadLetter]:
         """Yield the matching dead letters, and leave every one in place."""
-        selection = Selection(set(ids), event_type, handler, error)
-        async with aclosing(self._queue.scan()) as pages:
+        async with aclosing(self._pages(Selection(set(ids), **filters))) as pages:
             async for page in pages:
-                for letter in self._matching(page, selection):
+                for letter in page:
                     yield letter
 
     async def show(self, id: str) -> DeadLetter:
@@ -99,58 +81,94 @@ class DeadLetters:
         self,
         *ids: str,
         all: bool = False,
-        event_type: str | None = None,
-        handler: str | None = None,
-        error: str | None = None,
         dry_run: bool = False,
         progress: Progress | None = None,
+        rate: str | float | None = None,
+        **filters: Unpack[Filters],
     ) -> int:
-        """Deliver them to this group again, and return how many. Those that cannot be, stay."""
-        selection = _selection(ids, all, event_type, handler, error)
-        return await self._remove(selection, dry_run, progress, resend=True)
+        """Deliver them to this group again, and return how many. Those that cannot be, stay.
+
+        `rate` is as "5/s", "100/m" or "1000/h", or a number a second.
+        """
+        selection = _selection(ids, all, filters)
+        pace = None if rate is None else per_second(rate)
+        pages = self._paced(selection, pace) if pace and not dry_run else self._pages(selection)
+        return await self._remove(pages, dry_run, progress, resend=True)
 
     async def purge(
         self,
         *ids: str,
         all: bool = False,
-        event_type: str | None = None,
-        handler: str | None = None,
-        error: str | None = None,
         dry_run: bool = False,
         progress: Progress | None = None,
+        **filters: Unpack[Filters],
     ) -> int:
         """Remove them for good, and return how many."""
-        selection = _selection(ids, all, event_type, handler, error)
-        return await self._remove(selection, dry_run, progress, resend=False)
+        pages = self._pages(_selection(ids, all, filters))
+        return await self._remove(pages, dry_run, progress, resend=False)
 
     async def _remove(
-        self, selection: Selection, dry_run: bool, progress: Progress | None, resend: bool
+        self, pages: Pages, dry_run: bool, progress: Progress | None, resend: bool
     ) -> int:
         count = 0
-        async with aclosing(self._queue.scan()) as pages:
+        async with aclosing(pages):
             async for page in pages:
-                matching = self._matching(page, selection)
-                letters = [each for each in matching if not (resend and each.not_replayable)]
+                letters = [each for each in page if not (resend and each.not_replayable)]
                 if letters and not dry_run:
                     # In this order, being killed in between repeats an event but loses none.
                     if resend:
                         await self._queue.resend(letters)
                     await self._queue.remove(letters)
                 count += len(letters)
-                if progress and matching:
-                    progress(matching)
+                if progress:
+                    progress(page)
         return count
 
-    def _matching(self, page: Sequence[DeadLetter], selection: Selection) -> Sequence[DeadLetter]:
-        self.has_seen_any |= bool(page)
-        # Groups can share a DLQ. A letter that names none may be this one's.
-        ours = [each for each in page if not self._group or each.group in ("", self._group)]
-        if len(ours) < len(page):
-            self.other_groups |= {each.group for each in page} - {"", self._group}
-        return [letter for letter in ours if selection.matches(letter)]
+    async def _pages(
+        self, selection: Selection, is_new: Callable[[DeadLetter], bool] = lambda _: True
+    ) -> Pages:
+        left = selection.limit
+        async with aclosing(self._queue.scan()) as pages:
+            async for page in pages:
+                self.has_seen_any |= bool(page)
+                # Groups can share a DLQ. A letter that names none may be this one's.
+                ours = [it for it in page if not self._group or it.group in ("", self._group)]
+                if len(ours) < len(page):
+                    self.other_groups |= {each.group for each in page} - {"", self._group}
+                if matching := [it for it in ours if selection.matches(it) and is_new(it)][:left]:
+                    yield matching
+                    if left and not (left := left - len(matching)):
+                        return
+
+    async def _paced(self, selection: Selection, rate: float) -> Pages:
+        """A tenth of a second's worth at a time, in as many short scans as that takes."""
+        began, next_at = datetime.now(UTC), time.monotonic()
+        size, is_unfinished = max(int(rate / 10), 1), True
+        met: set[int] = set()  # hashes of the ids, in earlier scans
+
+        def is_new(letter: DeadLetter) -> bool:
+            is_back = letter.not_replayable or (letter.failed_at and letter.failed_at > began)
+            return not (is_back and hash(letter.event_id) in met)
+
+        while is_unfinished and selection.limit != 0:
+            await asyncio.sleep(next_at - time.monotonic())
+            ends, is_unfinished, ids = math.inf, False, set[int]()
+            async with aclosing(self._pages(selection, is_new)) as pages:
+                async for some in (
+                    it[n : n + size] async for it in pages for n in range(0, len(it), size)
+                ):
+                    ends = min(ends, time.monotonic() + _LONGEST_SCAN)
+                    if is_unfinished := max(next_at, time.monotonic()) > ends:
+                        break
+                    await asyncio.sleep(next_at - time.monotonic())
+                    next_at = time.monotonic() + len(some) / rate
+                    ids.update(hash(letter.event_id) for letter in some)
+                    selection = selection.after(len(some))
+                    yield some
+            met |= ids
 
 
-def _selection(ids: Sequence[str], everything: bool, *filters: str | None) -> Selection:
+def _selection(ids: Sequence[str], everything: bool, filters: Filters) -> Selection:
     if bool(ids) == everything:
         raise ConfigurationError("give either the ids of dead letters, or all=True")
-    return Selection(set(ids), *filters)
+    return Selection(set(ids), **filters)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from itertools import islice
 from typing import Any, Self
 
 from .. import brokers
+from ..app.errors import BrokerError
 from ..app.events import Event
+from ..app.handlers import check_timeout
 from ..app.models import carried
 from ..brokers.port import Sender
 from ..codec.encoding import Message, encode
@@ -24,11 +27,15 @@ class Publisher:
     `with Publisher(url) as p: p.publish(event)`.
     """
 
-    _keeps_envelopes = (
-        True  # Other publishers get a user's object without the id that it was given.
-    )
+    # Other publishers get a user's object without the id that it was given.
+    _keeps_envelopes = True
 
-    def __init__(self, url: str, *, prefix: str | None = None) -> None:
+    def __init__(
+        self, url: str, *, prefix: str | None = None, timeout: float | None = None
+    ) -> None:
+        if timeout is not None:
+            check_timeout(timeout)
+        self._timeout = None if timeout == math.inf else timeout
         self._settings = brokers.settings_for(url, prefix)
         brokers.check_sender(self._settings)
         self._sender: Sender | None = None
@@ -40,7 +47,7 @@ class Publisher:
 
     async def publish(self, *events: object) -> None:
         """Return once the broker has confirmed every event; raise `BrokerError` if it has not."""
-        await publish_with(self._connection(), *map(carried, events))
+        await self._in_time("publish to", publish_with(self._connection(), *map(carried, events)))
 
     async def close(self) -> None:
         sender, self._sender = self._sender, None
@@ -50,7 +57,7 @@ class Publisher:
     async def __aenter__(self) -> Self:
         self._entries += 1
         try:
-            await self._connection().connect()
+            await self._in_time("connect to", self._connection().connect())
         except BaseException:
             await self.__aexit__()
             raise
@@ -67,6 +74,16 @@ class Publisher:
 
     def __exit__(self, *_: object) -> None:
         _block_on(self.__aexit__)
+
+    async def _in_time(self, action: str, call: Awaitable[None]) -> None:
+        if self._timeout is None:
+            return await call
+        try:
+            async with asyncio.timeout(self._timeout):
+                await call
+        except TimeoutError:
+            address = self._settings.address
+            raise BrokerError(f"cannot {action} {address} within {self._timeout:g} s") from None
 
     def _connection(self) -> Sender:
         # After a fork, the parent's connection is the parent's alone.

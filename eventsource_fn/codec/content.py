@@ -15,6 +15,8 @@ from .encoding import NO_HEADERS, TRACE_HEADERS
 
 Fields = dict[str, Raw]
 
+_MOST_SHARED_HEADERS = 200
+
 decode = msgspec.json.Decoder().decode
 decode_fields = msgspec.json.Decoder(Fields).decode
 
@@ -44,10 +46,15 @@ class Content(msgspec.Struct, frozen=True):
 
     def part(self, number: int, body: bytes) -> Content:
         """One of several in a message, which must not share the message's id."""
+        if len(self.headers) > _MOST_SHARED_HEADERS:  # Each part gets a copy.
+            raise DeserializationError(
+                f"a message with several events has more than {_MOST_SHARED_HEADERS} attributes"
+            )
         own_id = self.headers.get("event_id") or self.transport_id
         return msgspec.structs.replace(
             self,
             body=body,
+            around=(),
             headers={name: value for name, value in self.headers.items() if name != "event_id"},
             transport_id=part_id(own_id, number),
             id=self.id and part_id(self.id, number),
@@ -87,11 +94,13 @@ def with_trace(headers: Mapping[str, str], fields: Fields) -> dict[str, str]:
 
 
 def header(headers: Mapping[str, str], name: str) -> str | None:
-    """In any case, since HTTP servers change it."""
-    if name in headers:
-        return headers[name]
+    """HTTP servers write a name in lower case, and some clients capitalise each of its words."""
     wanted = name.lower()
-    return next((value for key, value in headers.items() if key.lower() == wanted), None)
+    if found := headers.get(name) or headers.get(wanted):
+        return found
+    return (
+        next((v for k, v in headers.items() if k.lower() == wanted), None) if "-" in name else None
+    )
 
 
 def unquoted(text: str | None) -> str | None:

@@ -58,12 +58,16 @@ def _undo(name: str, body: bytes, room: int) -> bytes:
     if name.endswith("gzip"):
         return gzip.GzipFile(fileobj=io.BytesIO(body)).read(room + 1)
     if name == "deflate":
-        return zlib.decompressobj().decompress(body, room + 1)
+        stream = zlib.decompressobj()
+        if len(data := stream.decompress(body, room + 1)) <= room and not stream.eof:
+            raise EOFError("it is cut short")
+        return data
     if name == "base64":
         return binascii.a2b_base64(b"".join(body.splitlines()), strict_mode=True)
     return codecs.decode(body, name).encode()
 
 
 def _header(headers: Mapping[str, str], word: str) -> str | None:
-    found = (header(headers, f"content{gap}{word}") for gap in ("-", "_", ""))
+    names = f"content-{word}", f"content_{word}", f"content{word.title()}", f"Content{word.title()}"
+    found = (header(headers, name) for name in names)
     return (unquoted(next(filter(None, found), None)) or "").lower()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -19,7 +20,7 @@ from .content import Content, decode_fields, text_of, value_of
 from .encoding import Message, encode, wrap
 from .envelopes import unwrap
 from .envelopes.cloudevents import TYPE_HEADERS
-from .identity import Identifier
+from .identity import Identifier, describes_the_envelope
 from .lenient import folded, spelling_of
 from .limits import SAFE_BYTES, check_limits
 from .structs import StructAdapter, union_decoder
@@ -106,8 +107,7 @@ class Decoder:
         try:
             contents = unwrap(message, self._convert)
             if any(each.whole for each in contents):
-                chosen = (self._as_its_class_wants(each, source) for each in contents)
-                contents = list({id(each): each for each in chosen}.values())
+                contents = self._as_their_classes_want(contents, source)
             return [self._read(each, source) for each in contents]
         except Exception as error:
             headers = message.headers
@@ -144,15 +144,18 @@ class Decoder:
         )
         return None if is_tick else convert(self._app.decoder, content)
 
-    def _as_its_class_wants(self, content: Content, source: str) -> Content:
-        """Unopened, if its class finds the same fields in the envelope, and more."""
-        if not (whole := content.whole):
-            return content
-        adapter = self._adapters.get(self._identifier.identify(whole, source).type)
-        keys = adapter.data_keys if adapter else frozenset()
-        inside = set(map(folded, () if content.event else content.fields or ()))
-        found_inside = {key for key in keys if folded(key) in inside}
-        return whole if found_inside < keys.intersection(whole.fields or ()) else content
+    def _as_their_classes_want(self, contents: list[Content], source: str) -> list[Content]:
+        chosen: list[Content] = []
+        for _, group in groupby(contents, lambda each: id(each.whole)):
+            parts = list(group)
+            whole = parts[0].whole
+            adapter = whole and self._adapters.get(self._identifier.identify(whole, source).type)
+            chosen += (
+                [whole]
+                if whole and adapter and describes_the_envelope(adapter, parts[0])
+                else parts
+            )
+        return chosen
 
     def _read(self, content: Content, source: str) -> Decoded:
         headers, innermost = content.headers, next(iter(content.types), "")
@@ -260,19 +263,21 @@ class Decoder:
         return Decoded(_TICK, tick.event_id, content.headers, tick, (handler,))
 
 
-def messages_of(
-    bodies: Iterable[bytes], app: Manifest, with_keys: bool, source: str = ""
-) -> Iterator[Message]:
-    """Bodies as they stand; `with_keys`, under the key that `Publisher` would give each event."""
+def messages_reader(
+    app: Manifest, with_keys: bool, source: str = ""
+) -> Callable[[Iterable[bytes]], Iterator[Message]]:
+    """For bodies as they stand; `with_keys`, under the key that `Publisher` would give each."""
     decoder = Decoder(app)
-    for message in map(wrap, bodies):
-        content = Content(message.body, message.headers)
-        event = decoder.decode(content, source)[0].event if with_keys else None
+
+    def with_key(message: Message) -> Message:
+        event = decoder.decode(Content(message.body, message.headers), source)[0].event
         try:
             key = event.ordering_key if event else None
         except Exception:
             key = None  # The engine reports this when the message is delivered.
-        yield message if key is None else Message(message.body, message.headers, str(key))
+        return message if key is None else Message(message.body, message.headers, str(key))
+
+    return lambda bodies: map(with_key, map(wrap, bodies)) if with_keys else map(wrap, bodies)
 
 
 def _adapter_of(cls: type) -> StructAdapter | ModelAdapter:

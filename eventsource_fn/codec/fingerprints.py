@@ -16,33 +16,29 @@ from typing import Any
 
 import msgspec
 
-from ..app.events import Event, RawEvent, envelope_keys
+from ..app.events import Event, RawEvent
 from ..app.models import fields_of, is_model_class, own_object
 from .content import decode_fields
 
-_ENVELOPE = {"event_id", "event_type", "occurred_at"}
-_CAMEL_ENVELOPE = {"eventType", "occurredAt"}
-# Those of a `DomainEvent` that sending it again may change.
-_DOMAIN_ENVELOPE = _ENVELOPE | {"correlation_id", "causation_id", "metadata", "actor_id"}
+# What sending an event again may change. Its id and its type do not.
+_TIME_KEYS = {"occurred_at", "occurredAt", "OccurredAt"}
+_LINEAGE = {"correlation_id", "causation_id", "metadata", "actor_id"}  # of a `DomainEvent`
+_EPOCH = datetime.fromtimestamp(0, UTC)
 _PLAIN = (str, int, bool, type(None))
 
 
 def fingerprint_of(event: Event, body: bytes) -> str:
     own = own_object(event)
     declared = event.data if isinstance(event, RawEvent) else _fields(own)
-    is_domain_event = hasattr(own, "aggregate_id") and hasattr(own, "causation_id")
-    if isinstance(event, RawEvent) and isinstance(declared, dict):
-        is_domain_event = "aggregate_id" in declared
-        declared = {key: it for key, it in declared.items() if key not in _CAMEL_ENVELOPE}
-    left_out = _DOMAIN_ENVELOPE if is_domain_event else _ENVELOPE
+    # A user's own class may have something else under that name.
+    left_out = _TIME_KEYS if isinstance(getattr(own, "occurred_at", _EPOCH), datetime) else set()
     if isinstance(declared, dict):
-        declared = {name: value for name, value in declared.items() if name not in left_out}
+        others = _LINEAGE if declared.keys() >= {"aggregate_id", "causation_id"} else ()
+        declared = {k: v for k, v in declared.items() if k not in left_out and k not in others}
     digests = [_digest(event.event_type, _plain(declared))]
     if body and not isinstance(event, RawEvent):
         fields = decode_fields(body)
-        # An `Event` may have the envelope's usual keys as data, and its envelope under others.
-        envelope = envelope_keys(type(own)) if isinstance(own, Event) else _ENVELOPE
-        keys = sorted(fields.keys() - envelope)
+        keys = sorted(fields.keys() - left_out)
         digests.append(_digest(event.event_type, {key: fields[key] for key in keys}))
     return " ".join(digests)
 
@@ -72,7 +68,7 @@ def _plain(value: Any) -> Any:
         digits, mark, exponent = str(value).upper().partition("E")
         return (digits.rstrip("0").rstrip(".") if "." in digits else digits) + mark + exponent
     if isinstance(value, datetime) and value.tzinfo:
-        return str(value - datetime.fromtimestamp(0, UTC))
+        return str(value - _EPOCH)
     if isinstance(value, msgspec.Struct) or is_model_class(type(value)):
         return [type(value).__name__, _plain(_fields(value))]
     if isinstance(value, msgspec.Raw | bytes | bytearray):

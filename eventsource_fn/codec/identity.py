@@ -12,10 +12,12 @@ from ..app.manifest import Manifest
 from ..app.models import type_name
 from ..app.routes import handlers_of
 from .content import Content, Fields, header, object_in, text_of, unquoted
+from .lenient import folded
 
 TYPE_KEYS = ("event_type", "eventType")
 ID_KEYS = ("event_id", "eventId")
 _TYPE_HEADERS = ("eventType", "event-type", "eventtype")
+_PAYLOAD_KEYS = {"data", "payload", "message", "Records"}
 
 
 class Keys(Protocol):
@@ -24,6 +26,7 @@ class Keys(Protocol):
     type_field: str
     id_field: str
     data_keys: frozenset[str]
+    required_keys: frozenset[str]
 
 
 class Identity(msgspec.Struct):
@@ -88,9 +91,20 @@ class Identifier:
         return content.id or in_header or content.transport_id, content.id_scope
 
 
+def describes_the_envelope(cls: Keys, content: Content) -> bool:
+    """Whether the class is for `content.whole`, rather than for what was found inside that."""
+    outside = cls.data_keys.intersection((content.whole and content.whole.fields) or ())
+    given = set(map(folded, () if content.event else content.fields or ()))
+    inside = {key for key in cls.data_keys if folded(key) in given}
+    is_needed = not inside or outside & _PAYLOAD_KEYS or (outside - inside) & cls.required_keys
+    return bool(outside and inside <= outside and is_needed)
+
+
 def _in_body(content: Content, path: str) -> str | None:
     """A dotted path may also start at an envelope, as in `detail.eventName`."""
-    if found := text_of(content.fields or {}, path):
+    # Where the envelope may be the event, as Event Grid's, `id` is its own and `data.id` the other.
+    unopened = content.whole.fields if content.whole else None
+    if found := text_of(unopened or {}, path) or text_of(content.fields or {}, path):
         return found
     *parents, last = path.split(".")
     for fields in (content.fields or {}, *content.around) if parents else ():

@@ -30,8 +30,9 @@ class Spelling:
         self._shape = _shape_of(
             inspect.CustomType(cls) if is_pydantic(cls) else inspect.type_info(cls), {}
         )
+        self.required_keys: frozenset[str] = frozenset(getattr(self._shape, "required", ()))
         # Raises `ValidationError` for a body that needs rewriting, or gives its outline.
-        self.outline: Callable[[bytes], Any] = msgspec.json.Decoder(self._shape.outline(())).decode
+        self.outline: Callable[[bytes], Any] = msgspec.json.Decoder(self._shape.outline()).decode
 
     def respell(self, body: bytes) -> bytes:
         try:
@@ -57,7 +58,7 @@ class _Shape:
     def respell(self, value: Any, path: str) -> Any:
         return value
 
-    def outline(self, within: tuple[_Shape, ...]) -> Any:
+    def outline(self) -> Any:
         """The type of the values that need no rewriting."""
         return Raw
 
@@ -69,7 +70,7 @@ class _Id(_Shape):
     def respell(self, value: Any, path: str) -> Any:
         return str(value) if type(value) is int else value
 
-    def outline(self, within: tuple[_Shape, ...]) -> Any:
+    def outline(self) -> Any:
         return str | None
 
 
@@ -80,7 +81,7 @@ class _Time(_Shape):
         except ValueError as error:
             raise DeserializationError(one_line(f"{error} - at `{path}`", 500)) from None
 
-    def outline(self, within: tuple[_Shape, ...]) -> Any:
+    def outline(self) -> Any:
         return datetime | None
 
 
@@ -97,8 +98,8 @@ class _Collection(_Shape):
                 value[at] = self._item.respell(value[at], f"{path}[...]")
         return value
 
-    def outline(self, within: tuple[_Shape, ...]) -> Any:
-        item = self._item.outline(within)
+    def outline(self) -> Any:
+        item = self._item.outline()
         return (list[item] if self._kind is list else dict[str, item]) | None  # type: ignore[valid-type]
 
 
@@ -115,7 +116,7 @@ class _Rare(_Shape):
             value[at] = part.respell(value[at], f"{path}[{at}]")
         return value
 
-    def outline(self, within: tuple[_Shape, ...]) -> Any:
+    def outline(self) -> Any:
         return None
 
 
@@ -125,6 +126,7 @@ class _Record(_Shape):
         self.names: dict[str, str] = {}  # of the fields that are an `Event`'s envelope, by key
         self.required: set[str] = set()
         self.other_keys = set(tag)  # that it reads, but that are not to be respelled
+        self._outline: Any = _ANY  # until it is made
         self._tag = tag
         self._is_pydantic = is_pydantic
 
@@ -149,10 +151,11 @@ class _Record(_Shape):
                 value[key] = shape.respell(value[key], f"{path}.{key}")
         return value
 
-    def outline(self, within: tuple[_Shape, ...]) -> Any:
-        if self in within:
-            return None
-        kinds = {key: shape.outline((*within, self)) for key, shape in self.fields.items()}
+    def outline(self) -> Any:
+        if self._outline is not _ANY:
+            return self._outline
+        self._outline = None  # where the class contains itself, which is then always looked at
+        kinds = {key: shape.outline() for key, shape in self.fields.items()}
         kinds |= dict.fromkeys(self.other_keys - kinds.keys(), Raw)
 
         def default(key: str) -> object:
@@ -165,7 +168,8 @@ class _Record(_Shape):
         # With nothing optional, an unknown key cannot stand for a field that is missing.
         is_strict = len(self.required | self.names.keys()) < len(self.fields)
         struct: Any = msgspec.defstruct("_", fields, kw_only=True, forbid_unknown_fields=is_strict)
-        return struct | None
+        self._outline = struct | None
+        return self._outline
 
 
 _Made = dict[tuple[type, bool], _Shape]  # so that a class may contain itself

@@ -46,6 +46,7 @@ class ModelAdapter:
         # With no type for a default, a field of that name holds something else.
         has_own_type = "event_type" in fields and isinstance(fields["event_type"].default, str)
         envelope = _ENVELOPE if has_own_type else _ENVELOPE[1:]
+        self.required_keys = spelling_of(cls).required_keys
         self.data_keys = frozenset(it.key for name, it in fields.items() if name not in envelope)
 
     def build(

@@ -24,6 +24,7 @@ class StructAdapter:
         self.id_field = wire_field(cls, "event_id")
         self.data_keys = frozenset(cls.__struct_encode_fields__) - envelope_keys(cls)
         self._decode = lenient_decoder(cls)
+        self.required_keys = spelling_of(cls).required_keys
         self._outline = spelling_of(cls).outline
         refuse_unclear_bytes(cls)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from ..app.errors import NO_HANDLER, NotYetError
+from ..app.errors import NO_HANDLER, Failure, NotYetError
 from ..app.text import one_line
 from ..codec.decoding import Decoded
 from .calls import Call, log_failure
@@ -22,7 +22,7 @@ from .outages import Outages
 from .results import Results
 from .tasks import Task, Tasks, start_eagerly
 from .telemetry import Trace
-from .values import Delivery, HandlerResult
+from .values import Delivery, HandlerResult, Verdict
 from .watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -61,6 +61,7 @@ class Run(msgspec.Struct, eq=False):
     is_alone: bool = False
     trace: Trace | None = None
     first_failures: tuple[str, ...] = ()  # handlers that had not failed this event in this process
+    _errors: tuple[Failure, ...] = ()
     _place: int = -1  # of the event whose handlers are running
     _calls: dict[Call, None] = {}
     _between_calls: Task | None = None
@@ -75,11 +76,19 @@ class Run(msgspec.Struct, eq=False):
         self._place, self.is_alone = len(self.events), False
         self._go_on_in_a_task()
 
+    def end(self, verdict: Verdict | None) -> None:
+        if self.trace:
+            self.trace.end(verdict)
+        for name, error in self._errors:  # Only now, so that a dead letter's record has them.
+            self.intake.tracebacks.trim(name, error)
+
     def cut_off(self) -> None:
         self.conclude = None
         if self._between_calls:
             self._between_calls.cancel()
         for call in self._calls:
+            if call.started:
+                call.log_cut_off()
             call.on_result = None
             self.crew.watchdog.interrupt(call)
             if call.task:
@@ -141,7 +150,9 @@ class Run(msgspec.Struct, eq=False):
     def _collect(self, call: Call, result: HandlerResult) -> bool:
         """Whether that was the last call."""
         if result.error is not None:
-            self.intake.tracebacks.trim(result.handler, result.error)
+            self._errors += ((result.handler, result.error),)
+        if measure := self.intake.outlets.measure:
+            measure(call, result)
         if limit := self.intake.rules.outage_limit:
             if result.error is not None and not self.crew.outages.has_failed(
                 result.handler, call.decoded.event_id

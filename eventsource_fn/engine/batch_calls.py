@@ -105,6 +105,7 @@ class BatchCaller:
         try:
             result = await results.get()
         except asyncio.CancelledError:
+            call.log_cut_off()
             call.on_result = None
             crew.watchdog.interrupt(call)
             await asyncio.wait([task], timeout=CLEANUP_SECONDS)
@@ -115,6 +116,8 @@ class BatchCaller:
                 trace.end(None)
         if result.error is not None:
             intake.tracebacks.trim(result.handler, result.error)
+        if intake.outlets.measure:
+            intake.outlets.measure(call, result)
         return result
 
 

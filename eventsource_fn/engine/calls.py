@@ -10,22 +10,29 @@ import logging
 import math
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from types import FrameType
 from typing import Any
 
 import msgspec
 
-from ..app.errors import NO_HANDLER, ConfigurationError, HandlerAbortedError, asked_delay
+from ..app.errors import NO_HANDLER, ConfigurationError, Failure, HandlerAbortedError, asked_delay
 from ..app.handlers import Handler
 from ..app.text import describe, one_line
 from ..codec.decoding import Decoded
 from .intake import Intake
 from .tasks import Task
 from .threads import ThreadCall
-from .values import Delivery, HandlerResult
+from .values import Cause, Delivery, HandlerResult
 
 log = logging.getLogger("eventsource_fn.handlers")
+
+# The app, the handler, the event's type and id, the attempt, and the headers. Not the call itself,
+# whose task has this context: the cycle would keep each message's body until a collection.
+CallFacts = tuple[str, str, str, str, int, Mapping[str, str]]
+current_call: contextvars.ContextVar[CallFacts | None] = contextvars.ContextVar(
+    "eventsource_fn_call", default=None
+)
 
 
 class Call(msgspec.Struct, eq=False):
@@ -51,6 +58,12 @@ class Call(msgspec.Struct, eq=False):
         is_on_thread = self.thread is not None and not self.thread.has_returned
         return is_on_thread or (self.task is not None and not self.task.done())
 
+    @property
+    def age(self) -> float:
+        """Of its event when it started, in seconds. Clocks differ, so it may have been negative."""
+        event, began = self.decoded.event, time.time() - (time.monotonic() - self.started)
+        return max(began - event.occurred_at.timestamp(), 0) if event else 0
+
     def keep_variables(self) -> None:
         """For the failure's log record, which is written after middleware has reset them."""
         if self.variables is None:
@@ -74,6 +87,14 @@ class Call(msgspec.Struct, eq=False):
             variables = contextvars.copy_context() if self.variables is None else self.variables
             variables.run(log_failure, self.handler.name, error, self.decoded, self.attempt)
         return HandlerResult(self.handler.name, error)
+
+    def log_cut_off(self) -> None:
+        event_type, event_id = one_line(self.decoded.event_type), one_line(self.decoded.event_id)
+        logging.getLogger("eventsource_fn").warning(
+            "cut off %s on %s %s after %.1f s; it has not been acknowledged",
+            *(self.handler.name, event_type, event_id, time.monotonic() - self.started),
+            extra={"handler": self.handler.name, "event_type": event_type, "event_id": event_id},
+        )
 
     def log_stack(self) -> None:
         """Where it is waiting."""
@@ -129,4 +150,23 @@ def log_failure(name: str, error: Exception, decoded: Decoded, attempt: int) -> 
         *(name, event_type or "(no type)", event_id, attempt, describe(error)),
         exc_info=None if name == NO_HANDLER else error,
         extra={"handler": name, "event_type": event_type, "event_id": event_id, "attempt": attempt},
+    )
+
+
+def log_dead_letter(cause: Cause, failures: list[Failure], app: str) -> None:
+    event_type, event_id = one_line(cause.event_type), one_line(cause.event_id)
+    handlers = [each.handler for each in cause.failures]
+    logging.getLogger("eventsource_fn.dead_letters").error(
+        "dead-lettered %s %s after attempt %d: %s: %s",
+        *(event_type or "(no type)", event_id, cause.attempts),
+        *(cause.error_type, one_line(cause.message, 500)),
+        exc_info=next((error for name, error in failures if name != NO_HANDLER), None),
+        extra={
+            "app": app,
+            "handler": ", ".join(handlers),
+            "event_type": event_type,
+            "event_id": event_id,
+            "attempt": cause.attempts,
+            "error_type": cause.error_type,
+        },
     )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Iterable
+from types import FrameType
 
 _MOST_KINDS = 1_000
 
@@ -35,3 +37,14 @@ def forget_frames(error: BaseException) -> None:
             BaseException.with_traceback(each, None)
             pending += (it for it in (each.__cause__, each.__context__) if it is not None)
             pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+
+
+def is_from_the_debugger(error: BaseException) -> bool:
+    """Quitting pdb raises `BdbQuit` in the code under it, or from Python 3.14 on `SystemExit`."""
+    if not isinstance(error, SystemExit):
+        return (type(error).__module__, type(error).__name__) == ("bdb", "BdbQuit")
+    return is_in_the_debugger(frame for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def is_in_the_debugger(frames: Iterable[FrameType]) -> bool:
+    return any(frame.f_globals.get("__name__") == "pdb" for frame in frames)

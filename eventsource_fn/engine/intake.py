@@ -16,7 +16,7 @@ from . import telemetry
 from .decide import Rules
 from .frames import FirstTracebacks
 from .tasks import Task
-from .values import Delivery, Progress, Publish, Verdict, WriteDeadLetter
+from .values import Delivery, HandlerResult, Progress, Publish, Verdict, WriteDeadLetter
 
 log = logging.getLogger("eventsource_fn")
 
@@ -25,6 +25,7 @@ class Outlets(msgspec.Struct, frozen=True, kw_only=True):
     """Where the engine's decisions go. With no `redeliver`, the platform retries by itself."""
 
     report: Callable[[Verdict], object] | None = None  # hears of every attempt
+    measure: Callable[[Any, HandlerResult], object] | None = None  # hears of every `Call`
     publish: Publish | None = None
     dead_letter: WriteDeadLetter | None = None
     redeliver: Callable[[Delivery, float, Progress], Awaitable[None]] | None = None

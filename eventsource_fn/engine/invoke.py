@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from ..app.context import Context
-from ..app.errors import ClaimedElsewhereError, ConfigurationError
+from ..app.errors import ClaimedElsewhereError, ConfigurationError, DebuggerQuitError
 from ..app.handlers import Handler
 from ..app.ids import derived_id
 from ..app.lifespan import Lifespan
@@ -18,9 +18,9 @@ from ..app.signatures import Function, Given, Need, with_overrides
 from ..app.text import one_line
 from ..codec.decoding import Decoded
 from ..codec.emitting import Outbox
-from .calls import Call, Run, finish
+from .calls import Call, Run, current_call, finish
 from .dedupe import Claim, DedupeStore
-from .frames import forget_frames
+from .frames import forget_frames, is_from_the_debugger
 from .tasks import Tasks
 from .threads import ThreadCall
 from .values import HandlerResult
@@ -72,8 +72,11 @@ class Invoker:
 
     async def invoke(self, call: Call, steps: Mapping[str, Step] | None = None) -> HandlerResult:
         """Whatever the handler raises is in the result."""
+        name, decoded = call.handler.name, call.decoded
+        facts = self._manifest.name, name, decoded.event_type, decoded.event_id
+        current_call.set((*facts, call.attempt, decoded.headers))
         try:
-            return await (steps or self._chains)[call.handler.name](call)
+            return await (steps or self._chains)[name](call)
         except ClaimedElsewhereError as error:
             return HandlerResult(call.handler.name, error)
         except BaseException as raised:
@@ -81,6 +84,8 @@ class Invoker:
                 raise  # A real Ctrl-C lands in whatever code the main thread is running.
             if isinstance(raised, MemoryError):
                 forget_frames(raised)  # They hold the memory that even logging this needs.
+            if is_from_the_debugger(raised):
+                self._tasks.fail(DebuggerQuitError("the debugger was quit"))
             return call.failed(raised)
 
     def _chain(self, handler: Handler) -> Step:

@@ -20,7 +20,7 @@ from ..app.policy import backoff
 from ..app.text import describe, one_line
 from ..codec.decoding import Decoder
 from .attempts import Crew, Run
-from .calls import Call
+from .calls import Call, log_dead_letter
 from .clock import Clock, Timer
 from .decide import ACK, HOLD, Decision, decide, first_attempt
 from .intake import Intake
@@ -70,6 +70,8 @@ class Parts(msgspec.Struct):
 
 
 class Lifecycle:
+    _has_failed_a_write = False
+
     def __init__(self, delivery: Delivery, intake: Intake, parts: Parts) -> None:
         self.delivery = delivery
         self.state = QUEUED
@@ -274,17 +276,20 @@ class Lifecycle:
         except (Exception, asyncio.CancelledError) as error:  # A client may cancel its own waits.
             if self.state is SETTLED:
                 return
-            log.warning(
+            log.log(
+                logging.DEBUG if self._has_failed_a_write else logging.WARNING,
                 "the %s of %s was not written, so the message stays unacknowledged: %s",
                 *("dead letter" if verdict.cause else "retry", one_line(verdict.event_id)),
                 describe(error),
             )
+            self._has_failed_a_write = True
             if rules.is_worker:
                 return self._stall(longest=10)
             verdict.outcome, verdict.cause = Outcome.RETRY, None
         if self.state is SETTLED:
             return
         if verdict.cause:
+            log_dead_letter(verdict.cause, verdict.failures, self._parts.manifest.name)
             for name, _ in verdict.failures:
                 self._parts.crew.outages.forget(name, verdict.event_id)
             if hooks := self._parts.manifest.dead_letter_hooks:
@@ -333,10 +338,11 @@ class Lifecycle:
         intake, run, self._run = self._intake, self._run, None
         if self.admission:
             self.admission.end_turn()
-        if run and run.trace:
-            run.trace.end(verdict)
+        if run:
+            run.end(verdict)
         if verdict and intake.telemetry:
-            intake.telemetry.count(intake.rules.source, verdict)
+            label = self._parts.manifest.label_of(verdict.event_type)
+            intake.telemetry.count(intake.rules.source, verdict, label)
         if verdict and intake.outlets.report:
             try:
                 intake.outlets.report(verdict)

@@ -119,7 +119,7 @@ class Outages:
             since = known_since if is_known else time.time()
             health.outage = self._down[name] = _Outage(since, since + limit, is_the_stores)
             log.error(
-                "%s is down, so its events wait for up to %g s, and are not dead-lettered: %s",
+                "%s is down, so its events wait for up to %g s, and use no attempts: %s",
                 *(name, limit, describe(error)),
             )
 
@@ -134,6 +134,11 @@ class Outages:
     @property
     def any_down(self) -> bool:
         return bool(self._down)
+
+    def is_failing(self, name: str) -> bool:
+        """Down, even past the outage limit. Safe to call from another thread."""
+        health = self._health.get(name)
+        return bool(health and health.outage)
 
     def may_be_going_down(self, name: str) -> bool:
         """It has failed on new events since its last success, but not yet on enough of them."""

@@ -11,17 +11,22 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol, TypeVar
+from weakref import WeakSet
 
 from ..app.errors import HandlerDispatchError
 from ..app.handlers import Handler
 from ..app.models import own_object
 from ..app.text import clip, describe
 from ..codec.decoding import Decoded
-from .values import HandlerResult, Outcome, Source, Verdict
+from .values import HandlerResult, Outcome, Readings, Source, Verdict
 
 log = logging.getLogger("eventsource_fn")
 
 Attributes = dict[str, str | int | bool]
+
+# The bounds of the histograms' buckets, in seconds.
+DURATIONS = (0.001, 0.005, 0.025, 0.1, 0.5, 1, 5, 30, 300)
+AGES = (0.01, 0.1, 1, 5, 30, 120, 600, 3600, 21_600, 86_400)
 
 
 def current() -> Telemetry | None:
@@ -97,6 +102,26 @@ class Span:
                 self._span.record_exception(error)
 
 
+class _Service(Protocol):
+    def readings(self) -> Readings | None: ...
+
+
+_Values = Callable[[Readings], list[tuple[int, Attributes]]]
+_GAUGES: tuple[tuple[str, str, _Values], ...] = (
+    ("eventsource.event_bus.in_hand", "{message}", lambda it: [(it.in_hand, {})]),
+    (
+        "eventsource.event_bus.backlog",
+        "{message}",
+        lambda it: [] if it.backlog is None else [(it.backlog, {})],
+    ),
+    (
+        "eventsource.handler.down",
+        "{handler}",
+        lambda it: [(int(down), {"eventsource.handler.name": n}) for n, down in it.down.items()],
+    ),
+)
+
+
 class Telemetry:
     def __init__(self, tracers: Any, meters: Any) -> None:
         self._providers = tracers, meters
@@ -105,16 +130,24 @@ class Telemetry:
         self._outcomes = meter.create_counter("eventsource.event_bus.outcomes", "{attempt}")
         self._dead = meter.create_counter("eventsource.event_bus.dead_letters", "{message}")
         self.duration = meter.create_histogram(
-            "eventsource.handler.duration",
-            "s",
-            explicit_bucket_boundaries_advisory=[0.001, 0.005, 0.025, 0.1, 0.5, 1, 5, 30, 300],
+            "eventsource.handler.duration", "s", explicit_bucket_boundaries_advisory=DURATIONS
         )
+        self.age = meter.create_histogram(
+            "eventsource.event.age", "s", explicit_bucket_boundaries_advisory=AGES
+        )
+        self.services: WeakSet[_Service] = WeakSet()
+        for name, unit, values_of in _GAUGES:
+            meter.create_observable_gauge(name, [functools.partial(self._observe, values_of)], unit)
 
-    def count(self, source: Source, verdict: Verdict) -> None:
-        labels = {
-            "messaging.system": source.system,
-            "eventsource.event.type": clip(verdict.event_type, 200),
-        }
+    def _observe(self, values_of: _Values, options: object) -> Iterator[Any]:
+        from opentelemetry.metrics import Observation
+
+        for readings in filter(None, [each.readings() for each in list(self.services)]):
+            for value, labels in values_of(readings):
+                yield Observation(value, {"eventsource.app": readings.app, **labels})
+
+    def count(self, source: Source, verdict: Verdict, event_type: str) -> None:
+        labels = {"messaging.system": source.system, "eventsource.event.type": event_type}
         with _harmless():
             self._outcomes.add(1, {**labels, "eventsource.outcome": verdict.outcome.value})
             if verdict.cause and verdict.outcome is Outcome.DEAD_LETTERED:
@@ -147,6 +180,9 @@ class _Call(Protocol):
     handler: Handler
     decoded: Decoded
     started: float
+
+    @property
+    def age(self) -> float: ...
 
 
 C = TypeVar("C", bound=_Call)
@@ -189,6 +225,7 @@ class Trace:
                 span.fail(result.error)
         with _harmless():
             self._telemetry.duration.record(time.monotonic() - call.started, labels)
+            self._telemetry.age.record(call.age, {"eventsource.handler.name": call.handler.name})
         return result
 
     def end(self, verdict: Verdict | None) -> None:

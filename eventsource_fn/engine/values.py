@@ -247,6 +247,15 @@ class Verdict(msgspec.Struct, eq=False):
         return self.outcome is Outcome.POSTPONED and is_quiet
 
 
+class Readings(msgspec.Struct, frozen=True):
+    """How a running app stands."""
+
+    app: str
+    in_hand: int
+    backlog: int | None
+    down: Mapping[str, bool]  # by handler
+
+
 Publish = Callable[..., Awaitable[None]]  # takes events
 WriteDeadLetter = Callable[[Delivery, Cause], Awaitable[None]]
 

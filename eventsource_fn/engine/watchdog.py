@@ -81,6 +81,11 @@ class Watchdog:
         straggler.awaited_since = straggler.awaited_since or time.monotonic()
         return max(time.monotonic() - straggler.awaited_since - self._stragglers[straggler], 0)
 
+    @property
+    def is_out_of_threads(self) -> bool:
+        """Safe to call from another thread."""
+        return sum(call.is_running for call in list(self._stragglers)) >= self._most_stragglers
+
     def handler_of(self, task: object) -> str | None:
         """Safe to call from another thread."""
         return next((it.handler.name for it in list(self._timed) if it.task is task), None)

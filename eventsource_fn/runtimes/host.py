@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import math
 import os
 import time
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 
 from .. import brokers
 from ..app.errors import ConfigurationError
-from ..app.text import one_line
+from ..app.text import describe, one_line
 from ..application import App, manifest_of
 from ..brokers.port import DeadLetterWriter
 from ..client.publisher import Publisher
@@ -24,6 +25,8 @@ from ..engine.threads import ThreadCall
 from ..engine.values import Cause, Delivery, Publish, Source, Verdict, WriteDeadLetter
 from ..service import Service
 from ..stores import open_store
+
+log = logging.getLogger("eventsource_fn")
 
 EMIT_TO = "EVENTSOURCE_FN_EMIT_TO"
 DEAD_LETTERS = "EVENTSOURCE_FN_DEAD_LETTERS"
@@ -39,6 +42,10 @@ class Host:
         if not isinstance(app, App):
             raise TypeError(f"expected an App, not {type(app).__name__}")
         self.app = app
+        if log_format := os.environ.get("EVENTSOURCE_FN_LOG_FORMAT"):
+            from ..logs import configure
+
+            configure(log_format)
         self.timeout = _seconds(os.environ[TIMEOUT]) if os.environ.get(TIMEOUT) else timeout
         emit_to = emit_to or os.environ.get(EMIT_TO)
         self._publisher = Publisher(emit_to) if emit_to else None
@@ -55,10 +62,27 @@ class Host:
         self._dlq: DeadLetterWriter | None = None
         self._service: Service | None = None
         self._hung_flush: ThreadCall | None = None
+        self._restart: asyncio.Task[None] | None = None
 
     @property
     def has_started(self) -> bool:
         return self._service is not None
+
+    async def is_healthy(self) -> bool:
+        """A function that is not healthy gets no event, so this also starts it again."""
+        if self._service is None:  # Its server does not run ASGI's lifespan.
+            await self._start_again()
+        service = self._service
+        assert service
+        if service.manifest is None and (self._restart is None or self._restart.done()):
+            self._restart = asyncio.create_task(self._start_again())
+        return service.manifest is not None and not service.watchdog.is_out_of_threads
+
+    async def _start_again(self) -> None:
+        try:
+            await self.start()
+        except Exception as error:
+            log.error("the app has not started again: %s", describe(error), exc_info=error)
 
     async def start(self) -> Service:
         manifest = manifest_of(self.app)
@@ -113,6 +137,8 @@ class Host:
 
     async def close(self) -> None:
         service, self._service, self._dlq, self.store = self._service, None, None, None
+        if self._restart:
+            self._restart.cancel()
         if service:
             await service.close()
         await self.app.close()

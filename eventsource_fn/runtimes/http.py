@@ -15,7 +15,7 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
 # Cloud Run keeps some paths that end in `z` for itself.
-_HEALTH_PATHS = ("/health", "/healthz")
+_HEALTH_PATHS = ("/health", "/healthz", "/livez", "/readyz")
 
 
 def asgi_app(
@@ -41,7 +41,9 @@ async def _status(host: Host, scope: Message, receive: Receive, limit: int) -> i
         (name.decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"]
     ]
     if scope["method"] not in ("POST", "PUT") and "x-cloudscheduler" not in dict(headers):
-        return webhook.OK if scope["path"] in _HEALTH_PATHS else 404
+        if scope["path"] not in _HEALTH_PATHS:
+            return 404
+        return webhook.OK if await host.is_healthy() else 503
     body = bytearray()
     while True:
         message = await receive()

@@ -27,7 +27,8 @@ from ..codec.encoding import NO_HEADERS
 from ..engine.threads import is_in_event_loop
 from ..engine.values import DeadLetter, Publish, Verdict
 from ..worker.emulated import EmulatedRunner
-from ..worker.runner import Observer, Options
+from ..worker.options import Options
+from ..worker.runner import Observer
 from ..worker.scheduler import WallClock
 from .bodies import Body, message_of
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterator
 
 from .. import brokers
@@ -11,7 +12,8 @@ from ..codec.encoding import Message
 from ..engine.clock import FastForward
 from ..engine.dedupe import MemoryStore
 from ..engine.values import Publish, publish_nowhere
-from .runner import Observer, Options, Runner, settings_of
+from .options import Options, settings_of
+from .runner import Observer, Runner
 from .scheduler import WallClock
 
 
@@ -39,6 +41,11 @@ class EmulatedRunner(Runner):
 
     async def _send(self, chunks: Iterator[list[Message]]) -> None:
         self.emulation.unsent = chunks
+
+    async def _send_later(self, messages: list[Message]) -> None:
+        while self.emulation.is_full:
+            await asyncio.sleep(0.02)
+        await self.emulation.send(messages)
 
     def _emit_target_beside_sources(self) -> Publish:
         return publish_nowhere

@@ -34,9 +34,9 @@ class Pump:
 
     def __init__(self, consumer: Consumer, parked_count: Callable[[], int]) -> None:
         self._parked_count = parked_count
-        self._lookups: dict[
-            str, tuple[float, bool]
-        ] = {}  # when each type was asked for, and the answer
+        # When each type was asked for, and the answer.
+        self._lookups: dict[str, tuple[float, bool]] = {}
+        self._fetch_began = math.inf
         self._looking_up = asyncio.Lock()
         self._consumer = consumer
         self._sizes: dict[Delivery, int] = {}  # of everything fetched and not yet settled
@@ -47,7 +47,7 @@ class Pump:
         self._has_acks = asyncio.Event()
         self._flushing = asyncio.Lock()
         self._changed = asyncio.Event()
-        self._is_down = False
+        self.is_down = False
 
     @property
     def is_empty(self) -> bool:
@@ -56,6 +56,11 @@ class Pump:
     @property
     def has_acks(self) -> bool:
         return self._unacked > 0
+
+    @property
+    def fetching_for(self) -> float:
+        """Since the last try began, whether that has failed or not."""
+        return max(time.monotonic() - self._fetch_began, 0)
 
     @property
     def room(self) -> int:
@@ -70,7 +75,7 @@ class Pump:
 
     async def fetch(self) -> list[Delivery]:
         self._changed.clear()
-        deliveries = await self.until_it_works(lambda: self._consumer.fetch(self.room))
+        deliveries = await self.until_it_works(self._try_to_fetch)
         if deliveries:
             sizes = [len(delivery.body or b"") for delivery in deliveries]
             self._sizes.update(zip(deliveries, sizes, strict=True))
@@ -153,9 +158,9 @@ class Pump:
                 except FatalBrokerError:
                     raise
                 except BrokerError as error:
-                    if not self._is_down:
+                    if not self.is_down:
                         log.warning("%s; trying again until it works", error)
-                        self._is_down = is_reporter = True
+                        self.is_down = is_reporter = True
                     tries += 1
                     await asyncio.sleep(backoff(tries, longest=5))
                 else:
@@ -163,7 +168,11 @@ class Pump:
                         log.info("the broker is back")
                     return result
         finally:
-            self._is_down = self._is_down and not is_reporter
+            self.is_down = self.is_down and not is_reporter
+
+    def _try_to_fetch(self) -> Awaitable[list[Delivery]]:
+        self._fetch_began = time.monotonic()
+        return self._consumer.fetch(self.room)
 
     def _forget(self, deliveries: list[Delivery]) -> None:
         sizes = self._sizes

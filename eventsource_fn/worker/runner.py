@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, suppress
 from datetime import datetime
 
@@ -14,7 +14,6 @@ import msgspec
 from .. import brokers
 from ..app.errors import BrokerError, ConfigurationError
 from ..app.events import tick_of
-from ..app.policy import RetryPolicy
 from ..application import App, manifest_of
 from ..brokers.port import (
     CONNECT_TIMEOUT,
@@ -23,18 +22,22 @@ from ..brokers.port import (
     Rebalances,
     Redelivers,
     Sender,
-    Settings,
+    Trims,
 )
 from ..client.publisher import Publisher, batches, publish_with
 from ..codec.encoding import Message
+from ..engine.calls import Call
 from ..engine.clock import Clock
 from ..engine.decide import Rules
 from ..engine.dedupe import DedupeStore
 from ..engine.intake import Intake, Outlets
-from ..engine.values import Delivery, Publish, Source, Verdict
+from ..engine.values import Delivery, HandlerResult, Publish, Readings, Source, Verdict
 from ..service import Service
 from ..stores import open_store
-from .monitor import watch_the_loop
+from .chores import keep_counting, keep_trimming
+from .health import READY, Health
+from .monitor import LoopMonitor
+from .options import Options, policy_of, settings_of
 from .pump import Pump
 from .scheduler import WallClock, keep_schedule
 
@@ -42,28 +45,17 @@ log = logging.getLogger("eventsource_fn")
 
 TICKS = Source(system="schedule", name="schedule", retry_in_place=True, logs_failures=True)
 
+# In seconds. A client's own timeouts end any request to a broker well within the second.
+_LONGEST_BLOCK, _LONGEST_FETCH = 10.0, 300.0
 
-class Options(msgspec.Struct, frozen=True, kw_only=True):
-    """`run-local`'s flags. None leaves a setting to the app."""
-
-    broker: str = "redis"
-    drain: bool = False
-    sources: tuple[str, ...] = ()
-    dlq: str | None = None
-    prefix: str | None = None
-    group: str | None = None
-    emit_to: str | None = None
-    max_retries: int | None = None
-    retry_delay: float | None = None
-    outage_limit: float | None = None  # for a run that must end, None is 0
-    concurrency: int | None = None
-    pending_idle_ms: int = 60_000
-    grace: float = 25.0
-    dedupe_store: str | None = None
+# Gives the next messages to publish, once there are some, and none when there will be no more.
+Feed = Callable[[], Awaitable[list[Message]]]
 
 
 class Observer:
     """Hears what a runner does."""
+
+    measure: Callable[[Call, HandlerResult], object] | None = None  # hears of every call
 
     def started(self, runner: Runner) -> None:
         pass
@@ -103,6 +95,13 @@ class Runner:
         self._pump = Pump(self.consumer, lambda: self._service.parked_count)
         self._running_ticks = 0
         self._stopping = asyncio.Event()
+        self._monitor = LoopMonitor()
+        self._phase = Health()
+        self._is_being_fed = False
+        if options.retention and not isinstance(self.consumer, Trims):
+            raise ConfigurationError(
+                "retention is for Redis: other brokers remove what is finished by themselves"
+            )
 
     @property
     def dlq(self) -> str | None:
@@ -112,32 +111,71 @@ class Runner:
         """Take nothing new; finish and acknowledge what can be within the grace period."""
         self._stopping.set()
 
-    async def run(self, messages: Iterable[Message] = ()) -> None:
+    def health(self) -> Health:
+        """Safe to call from another thread. No outage is a reason to restart."""
+        if self._phase is not READY:
+            return self._phase
+        if (blocked_for := self._monitor.blocked_for) > _LONGEST_BLOCK:
+            return Health(False, False, f"the event loop has been blocked for {blocked_for:.0f} s")
+        if self._service.has_failed:
+            return Health(False, False, "the app has failed")
+        if self._service.watchdog.is_out_of_threads:
+            return Health(False, False, "handlers that ran out of time take up every thread")
+        if self._stopping.is_set():
+            return Health(problem="stopping")
+        if self._pump.fetching_for > _LONGEST_FETCH:
+            return Health(False, False, "the broker's client has neither answered nor failed")
+        return Health(problem="the broker is away") if self._pump.is_down else READY
+
+    def readings(self) -> Readings | None:
+        return self._service.readings() if self._phase is READY else None
+
+    async def run(self, messages: Iterable[Message] = (), feed: Feed | None = None) -> None:
         """Publish `messages`, then consume until stopped or, with `drain`, nothing is left."""
         self._service = service = Service(self._settings.concurrency, self._clock, self.stop)
         async with AsyncExitStack() as stack:
+            stack.callback(setattr, self, "_phase", Health(False, False, "stopped"))
             stack.push_async_callback(self._app.close)  # for handlers that call `app.dispatch`
             stack.push_async_callback(service.close)
             if self._store:
                 service.own(self._store.close)
             service.own(self._leave)
-            await self.consumer.subscribe()
+            if not await self._connect(self.consumer.subscribe):
+                return
             if self.dlq in self.consumer.source.name.split(","):
                 raise ConfigurationError(f"{self.dlq} cannot be both a source and the DLQ")
             if self.manifest.ordered and self.dlq and not self.consumer.source.ordered:
                 log.warning("ordered=True has no effect on %s", self.consumer.source.name)
-            publish = await self._open_emit_target()
+            if self._emit_to:
+                service.own(self._emit_to.close)
+                if not await self._connect(self._emit_to.__aenter__):
+                    return
+            publish = self._emit_target()
             service.tasks.start(self._pump.keep_renewing())
             await service.start(self.manifest, self._store)
             intake = self._intake(publish)
-            if await self._join():
+            # On Kafka this can take as long as a rebalance.
+            if await self._unless_stopped(self.consumer.join):
+                self._phase = READY
                 self._observer.started(self)
             await self._send(batches(messages))
+            if feed:
+                self._is_being_fed = True
+                service.tasks.start(self._keep_sending(feed))
             await self._work(intake)
 
     @property
     def _has_nothing_in_hand(self) -> bool:
-        return self._pump.is_empty and not self._running_ticks
+        return self._pump.is_empty and not self._running_ticks and not self._is_being_fed
+
+    async def _keep_sending(self, feed: Feed) -> None:
+        while messages := await feed():
+            await self._send_later(messages)
+            self._pump.nudge()
+        self._is_being_fed = False
+
+    async def _send_later(self, messages: list[Message]) -> None:
+        await self._pump.until_it_works(lambda: self.consumer.send(messages))
 
     async def _send(self, chunks: Iterator[list[Message]]) -> None:
         for chunk in chunks:
@@ -150,6 +188,7 @@ class Runner:
         consumer, pump = self.consumer, self._pump
         outlets = Outlets(
             report=self._report,
+            measure=self._observer.measure,
             publish=publish,
             dead_letter=consumer.dead_letter if isinstance(consumer, DeadLetterWriter) else None,
             redeliver=consumer.redeliver if isinstance(consumer, Redelivers) else None,
@@ -173,21 +212,32 @@ class Runner:
             consumer.give_up = give_up
         return intake
 
-    async def _join(self) -> bool:
-        """False if the worker was stopped first. On Kafka this can take as long as a rebalance."""
-        joining = self._service.tasks.start(self._pump.until_it_works(self.consumer.join))
-        while not joining.done() and not self._stopping.is_set():
-            await asyncio.wait([joining], timeout=0.1)
-        joining.cancel()
+    async def _connect(self, step: Callable[[], Awaitable[object]]) -> bool:
+        if self.options.is_probed:
+            return await self._unless_stopped(step)
+        await step()
+        return True
+
+    async def _unless_stopped(self, step: Callable[[], Awaitable[object]]) -> bool:
+        """Try it until it works. False if the worker was stopped first."""
+        trying = asyncio.create_task(self._pump.until_it_works(step))
+        try:
+            while not trying.done() and not self._stopping.is_set():
+                await asyncio.wait([trying], timeout=0.1)
+            if trying.done():
+                trying.result()
+        finally:
+            trying.cancel()
         return not self._stopping.is_set()
 
     async def _work(self, intake: Intake) -> None:
         pump, service, publish = self._pump, self._service, intake.outlets.publish
         consuming = service.tasks.start(self._consume(intake))
-        service.tasks.start(watch_the_loop(service.watchdog.handler_of))
+        service.tasks.start(self._monitor.run(service.watchdog.handler_of))
+        self._start_chores(intake)
         service.tasks.start(pump.keep_acking())
         fire, announce = functools.partial(self._fire, publish), self._observer.next_due
-        for job, schedule in self.manifest.schedules.items():
+        for job, schedule in self.manifest.schedules.items() if self.options.fires_jobs else ():
             service.tasks.start(keep_schedule(job, schedule, fire, announce, self._wall_clock))
         await self._stopping.wait()
         pump.nudge()
@@ -197,6 +247,17 @@ class Runner:
         with suppress(TimeoutError):
             await asyncio.wait_for(pump.flush(), CONNECT_TIMEOUT)
         await service.raise_failure()
+        if self.options.drain and self.options.retention and isinstance(self.consumer, Trims):
+            await self.consumer.trim(self.options.retention)
+
+    def _start_chores(self, intake: Intake) -> None:
+        service, options = self._service, self.options
+        if intake.telemetry:
+            intake.telemetry.services.add(service)
+        if (options.is_probed or intake.telemetry) and options.broker not in brokers.EMULATIONS:
+            service.tasks.start(keep_counting(self._settings, service))
+        if options.retention and isinstance(self.consumer, Trims):
+            service.tasks.start(keep_trimming(self.consumer, options.retention))
 
     async def _consume(self, intake: Intake) -> None:
         pump, is_drained = self._pump, self.consumer.is_drained
@@ -219,7 +280,10 @@ class Runner:
         if self._stopping.is_set():
             return
         rules = Rules.of(TICKS, self._policy, is_worker=True, has_dlq=False)
-        intake = Intake(rules, Outlets(report=self._observer.attempt, publish=publish))
+        observer = self._observer
+        intake = Intake(
+            rules, Outlets(report=observer.attempt, measure=observer.measure, publish=publish)
+        )
         tick = tick_of(job, due)
         self._running_ticks += 1
         try:
@@ -227,10 +291,9 @@ class Runner:
         finally:
             self._running_ticks -= 1
 
-    async def _open_emit_target(self) -> Publish | None:
+    def _emit_target(self) -> Publish | None:
         if self._emit_to:
-            self._service.own(self._emit_to.close)
-            return (await self._emit_to.__aenter__()).publish
+            return self._emit_to.publish
         if self.consumer.source.shared and not self.options.sources:
             return functools.partial(publish_with, self.consumer)
         return self._emit_target_beside_sources()
@@ -248,28 +311,3 @@ class Runner:
             await asyncio.wait_for(self.consumer.close(), 3 * CONNECT_TIMEOUT)
         except (BrokerError, TimeoutError) as error:
             log.warning("what was not acknowledged comes back later: %s", error)
-
-
-def policy_of(app: App, options: Options) -> RetryPolicy:
-    given = {
-        name: getattr(options, name) for name in ("max_retries", "retry_delay", "outage_limit")
-    }
-    if options.outage_limit is None and (options.drain or options.broker in brokers.EMULATIONS):
-        given["outage_limit"] = 0
-    changes = {name: value for name, value in given.items() if value is not None}
-    return msgspec.structs.replace(manifest_of(app).policy, **changes)
-
-
-def settings_of(app: App, options: Options) -> Settings:
-    return brokers.settings_for(
-        options.broker,
-        options.prefix,
-        group=options.group or app.name,
-        sources=tuple(dict.fromkeys(options.sources)),
-        dlq=options.dlq,
-        pending_idle_ms=options.pending_idle_ms,
-        concurrency=options.concurrency or manifest_of(app).concurrency,
-        retry_delays=frozenset(policy_of(app, options).delays()),
-        ordered=manifest_of(app).ordered,
-        types=manifest_of(app).handled_types,
-    )

@@ -237,3 +237,27 @@ def test_any_stack_of_envelopes_gives_the_event_once_with_one_id(
     assert sorted(it.seat for it in app.seen) == [1, 2]
     assert all(getattr(it, name) == value for it in app.seen for name, value in data.items())
     assert (len(calls), len(set(calls)), len({it[1] for it in calls})) == (4, 2, 2)
+
+
+class Ticket(Event, tag="Placed"):
+    id: str
+    subject: str = ""
+
+
+class Whole(Event, tag="Placed"):
+    data: dict
+
+
+def test_the_choice_between_an_envelope_and_its_inside_does_not_turn_on_one_message():
+    app = collecting(Ticket, id_field="id")
+    deliver(app, event_grid({"id": "42"}) | {"traceparent": "t"})
+    assert [(it.id, it.subject, it.event_id) for it in app.seen] == [("42", "", "grid")]
+    app = collecting(Whole, decoder=lambda body, headers: body)
+    deliver(app, event_grid({"data": {}, "more": 1}))
+    assert [it.data for it in app.seen] == [{"data": {}, "more": 1}]
+
+
+def test_many_attributes_are_not_copied_for_many_records():
+    attributes = {f"a{n}": "1" for n in range(201)}
+    body = cloudevent(data={"Records": [{"eventSource": "aws:s3"}] * 2}, **attributes)
+    assert "more than 200 attributes" in run(body)[1][0].error_message

@@ -155,3 +155,9 @@ def test_a_domain_event_must_say_how_its_bytes_travel():
     app = collecting(Clear)
     deliver(app, Clear(scan=b"\xff", **envelope))
     assert app.seen[0].scan == b"\xff"
+
+
+def test_classes_that_all_contain_each_other_are_looked_at_once_each():
+    fields = "".join(f"    part_{n}: 'Part{n} | None' = None\n" for n in range(20))
+    exec("".join(f"class Part{n}(msgspec.Struct):\n{fields}" for n in range(20)), globals())
+    assert read(globals()["Part0"], Part7={"Part0": {"Part3": {}}}).part_7.part_0.part_3

@@ -128,3 +128,12 @@ def test_a_generator_behind_a_decorator_is_refused_or_fails():
         return generator(event)
 
     assert "generator" in deliver(app, Placed()).dead_letters[0].error_message
+
+
+def test_a_renamed_class_can_have_its_envelopes_keys_as_data_too():
+    class Seat(Event, rename="camel"):
+        concert: int = msgspec.field(name="eventId")
+
+    app = collecting(Seat, dedupe=True)
+    deliver(app, *[{"eventType": "Seat", "eventId": 77}] * 2)
+    assert [it.concert for it in app.seen] == [77, 77]

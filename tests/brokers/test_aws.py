@@ -155,7 +155,7 @@ async def test_a_failure_inside_a_200_is_retried_or_raised(monkeypatch, scheme, 
 
 async def test_letters_that_aws_wrote_are_listed_and_replayed():
     bus = SqsBus("sqs")
-    event = {"id": "x", "detail-type": "Order", "source": "s", "detail": {"event_id": "async"}}
+    event = {"id": "x", "detail-type": "Order", "source": "s", "detail": json.loads(body("async"))}
     context = {"condition": "RetriesExhausted", "approximateInvokeCount": 3}
     response = {"errorType": "HandlerDispatchError", "errorMessage": "charge: ValueError"}
     for record in (

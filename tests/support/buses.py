@@ -10,7 +10,8 @@ import boto3
 from eventsource_fn import App, DeadLetters, brokers
 from eventsource_fn.testing.bodies import message_of
 from eventsource_fn.worker.emulated import EmulatedRunner
-from eventsource_fn.worker.runner import Observer, Options, Runner
+from eventsource_fn.worker.options import Options
+from eventsource_fn.worker.runner import Observer, Runner
 
 from . import until
 from .orders import make_app

@@ -12,7 +12,7 @@ from ...app.errors import BrokerError, ConfigurationError
 from ...engine.values import Delivery, Progress
 from ..letters import whole_number
 from ..port import Consumer, CountsCrashes, Redelivers, Settings, TellsTypes
-from . import crashes, wire
+from . import crashes, index, wire
 from .group import Membership
 from .inflow import Inflow
 from .properties import fits
@@ -111,8 +111,7 @@ class RabbitConsumer(RabbitSender, Consumer, Redelivers, CountsCrashes, TellsTyp
     async def is_drained(self) -> bool:
         if not self._inflow.is_empty or (self.source.ordered and not self._membership.is_active):
             return False
-        delayed = [wire.delay_queue(q, ms) for q, delays in self._delays.items() for ms in delays]
-        for queue in [*delayed, *self.names.sources]:
+        for queue in [*self._delay_queues, *self.names.sources]:
             if (found := await self.queues.look_up(queue)) is not None and found.message_count:
                 self._empty_looks = 0
                 return False
@@ -125,6 +124,10 @@ class RabbitConsumer(RabbitSender, Consumer, Redelivers, CountsCrashes, TellsTyp
         await self._inflow.close()
         await self._membership.leave()
         await super().close()
+
+    @property
+    def _delay_queues(self) -> list[str]:
+        return [wire.delay_queue(queue, ms) for queue, its in self._delays.items() for ms in its]
 
     async def _pass_on(self, deliveries: list[Delivery]) -> list[Delivery]:
         """Move those that are to wait longer, or need a fresh copy. Returns the others."""
@@ -178,6 +181,7 @@ class RabbitConsumer(RabbitSender, Consumer, Redelivers, CountsCrashes, TellsTyp
                     "use a classic or a quorum queue"
                 )
             await self._declare_delay_queues(queue)
+        await index.announce(self, self._delay_queues)
 
     async def _declare_delay_queues(self, source: str) -> None:
         """One for each wait of the retry policy, and the ladder."""

@@ -25,6 +25,7 @@ from ..port import (
     Redelivers,
     Settings,
     TellsTypes,
+    Trims,
 )
 from . import scripts, wire
 from .client import Script, pairs
@@ -40,7 +41,7 @@ _FETCH_BYTES = MOST_BYTES_IN_HAND // 8
 _RENEWED_AT_ONCE = 1_000
 
 
-class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, TellsTypes):
+class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, TellsTypes, Trims):
     def __init__(self, settings: Settings) -> None:
         # In order, a read whose reply was lost must be noticed, so the client may not repeat it.
         super().__init__(settings, retries=0 if settings.ordered else 1)
@@ -163,6 +164,12 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
                 await self._run(redis, scripts.MARK, stream, field)
             else:
                 await redis.hdel((await self.keys_of(redis, stream))[1], field)
+
+    async def trim(self, seconds: float) -> None:
+        async with self.server.using("trim") as redis:
+            for stream in self.names.sources:
+                while await self._run(redis, scripts.TRIM, stream, int(seconds * 1000)):
+                    pass
 
     async def is_drained(self) -> bool:
         if self.source.ordered and not self._membership.is_active:

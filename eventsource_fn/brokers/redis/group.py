@@ -16,9 +16,8 @@ log = logging.getLogger("eventsource_fn")
 
 class Membership:
     def __init__(self, settings: Settings, consumer: str) -> None:
-        self._keys = [
-            f"{it}:workers:{settings.group}" for it in sorted(wire.Names(settings).sources)
-        ]
+        names = wire.Names(settings)
+        self._keys = [names.workers_of(stream) for stream in sorted(names.sources)]
         self._consumer = consumer
         self._lease_ms = settings.pending_idle_ms
         self._types = msgspec.json.encode(sorted(settings.types))

@@ -264,3 +264,61 @@ if lease == 0 then redis.call('HDEL', workers, 'active') end
 return holder == consumer and 2 or 1
 """
 )
+
+# Takes the stream and a time in ms. It removes one portion of the older entries that every group
+# has read and acknowledged, and returns how many. Waiting retries and replays are pending entries.
+TRIM = Script(
+    _PRELUDE
+    + """
+local first = {math.max(now() - tonumber(ARGV[3]), 0), 0}
+local function keep_from(id, step)
+  local time, number = string.match(id, '(%d+)-(%d+)')
+  -- Lua's numbers are exact only so far. A lower bound keeps more, which is safe.
+  time, number = tonumber(time), math.min(tonumber(number) + step, 1e15)
+  if time < first[1] or (time == first[1] and number < first[2]) then first = {time, number} end
+end
+local groups = redis.pcall('XINFO', 'GROUPS', stream)
+if #groups == 0 then return 0 end
+for _, flat in ipairs(groups) do
+  local info = named(flat)
+  keep_from(info['last-delivered-id'], 1)
+  if info['pending'] > 0 then keep_from(redis.call('XPENDING', stream, info['name'])[2], 0) end
+end
+local id = string.format('%d-%d', first[1], first[2])
+local removed = redis.call('XTRIM', stream, 'MINID', '~', id, 'LIMIT', 100000)
+return removed > 0 and removed or redis.call('XTRIM', stream, 'MINID', id)
+"""
+)
+
+# Takes a stream, where to start, and a group or nothing. Of the next entries it counts those that
+# name that group or none, and also returns the last id, so that no body has to be sent.
+COUNT = Script("""
+local entries, count = redis.call('XRANGE', KEYS[1], ARGV[1], '+', 'COUNT', 200), 0
+for _, entry in ipairs(entries) do
+  local is_ours = true
+  for i = 1, #entry[2], 2 do
+    if entry[2][i] == 'dlq_consumer_group' and ARGV[2] ~= '' then
+      is_ours = entry[2][i + 1] == ARGV[2] or entry[2][i + 1] == ''
+    end
+  end
+  if is_ours then count = count + 1 end
+end
+return {count, #entries > 0 and entries[#entries][1] or ''}
+""")
+
+# None for a stream that does not exist.
+GROUPS = Script("""
+local groups = redis.pcall('XINFO', 'GROUPS', KEYS[1])
+return groups.err and {} or groups
+""")
+
+LIVE_WORKERS = Script(
+    _WORKERS
+    + """
+local live = {}
+for _, field in ipairs(redis.call('HKEYS', workers)) do
+  if field ~= 'active' and entry_of(field) > time then table.insert(live, field) end
+end
+return live
+"""
+)

@@ -37,6 +37,9 @@ class Names:
             remembers=True,
         )
 
+    def workers_of(self, stream: str) -> str:
+        return f"{stream}:workers:{self.group}"
+
 
 def fields_of(message: Message) -> Fields:
     headers = {k: v for k, v in message.headers_with_key().items() if k not in _BODY_ONLY}

@@ -46,7 +46,7 @@ _OBJECTS = tuple(
         ("s3", "eventSource s3", False),
         ("dynamodb", "eventSource dynamodb", False),
         ("records", "Records", True),
-        ("event_grid", "eventType eventTime subject id data", True),
+        ("event_grid", "eventType eventTime id data", True),
         ("kafka_connect", "schema payload", True),
     )
 )
@@ -84,7 +84,7 @@ class _Unwrapping:
         if inner := _open(parsed):
             return [found for each in inner for found in self.contents(each, convert, depth - 1)]
         if convert and (body := convert(replace(parsed, body=content.body))) is not None:
-            converted = replace(content, body=body, own_headers={}, whole=None, problem=None)
+            converted = replace(content, body=body, own_headers={}, problem=None)
             return self.contents(converted, None, depth)
         if parsed.fields is not None:
             return [parsed]

@@ -7,22 +7,22 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from ...app.errors import DeserializationError
-from ..content import Content, Fields, decode_fields, payload_of, text_of, texts_of
+from ..content import Content, Fields, decode_fields, payload_of, text_of, texts_of, with_trace
 from ..limits import check_depth
 
-_ALWAYS = {"id", "eventType", "eventTime", "subject", "data"}
-_KEYS = _ALWAYS | {"topic", "dataVersion", "metadataVersion"}
+_ALWAYS = {"id", "eventType", "eventTime", "data"}
+_ATTRIBUTES = ("subject", "topic", "dataVersion")
 
 
 def contents(outer: Content, fields: Fields) -> list[Content] | None:
     if not fields:
         return _listed(outer)
-    if not fields.keys() <= _KEYS:
+    if fields.keys().isdisjoint(_ATTRIBUTES):
         return None
     inner = replace(
         outer,
         body=payload_of(fields, "data"),
-        headers={**outer.headers, **texts_of(fields, ("subject", "topic", "dataVersion"))},
+        headers=with_trace(outer.headers, fields) | texts_of(fields, _ATTRIBUTES),
         types=outer.types_with(text_of(fields, "eventType")),
         id=text_of(fields, "id") or outer.id,
         id_scope=text_of(fields, "topic") or "",
@@ -35,7 +35,7 @@ def _listed(outer: Content) -> list[Content] | None:
     try:
         check_depth(outer.body)
         events = msgspec.json.decode(outer.body, type=list[Raw])
-        if not all(_ALWAYS <= decode_fields(each).keys() <= _KEYS for each in events):
+        if not all(decode_fields(each).keys() >= _ALWAYS for each in events):
             return None
     except (ValueError, DeserializationError):
         return None

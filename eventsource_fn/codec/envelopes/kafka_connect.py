@@ -14,4 +14,4 @@ def contents(outer: Content, fields: Fields) -> list[Content] | None:
         return None
     if body := payload_of(fields, "payload"):
         return [replace(outer, body=body)]
-    return [replace(outer, types=("(tombstone)",), holds_no_event=True)]
+    return None if outer.types else [replace(outer, types=("(tombstone)",), holds_no_event=True)]

@@ -1,0 +1,89 @@
+"""Events from a terminal or an open pipe, each as it arrives."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import queue
+import select
+import stat
+import threading
+import time
+from collections.abc import Callable
+from typing import IO
+
+from ..app.errors import ConfigurationError
+from ..engine.threads import in_thread
+from .events_file import Reader
+
+_STDIN = 0
+_CHUNK = 2**16
+# A pipe whose writer keeps us waiting for longer than this in all is not a file's.
+_PATIENCE = 0.5
+_MOST_AHEAD = 500
+
+
+def is_open(spool: IO[bytes]) -> bool:
+    """Whether standard input goes on. What it had to be read for that is in `spool`."""
+    waited = 0.0
+    while not os.isatty(_STDIN):
+        began = time.monotonic()
+        is_ready = select.select([_STDIN], [], [], max(_PATIENCE - waited, 0))[0]
+        waited += time.monotonic() - began
+        if not is_ready:
+            break
+        if not spool.write(os.read(_STDIN, _CHUNK)):
+            spool.seek(0)
+            return False
+    spool.seek(0)
+    return True
+
+
+def may_be_open() -> bool:
+    return os.name == "posix" and not stat.S_ISREG(os.fstat(_STDIN).st_mode)
+
+
+class LiveEvents:
+    """A line that is no JSON is reported and left out, since a typo should not end the run."""
+
+    def __init__(self, spool: IO[bytes], complain: Callable[[str], object]) -> None:
+        self.errors = 0
+        self._spool = spool
+        self._complain = complain
+        self._decode = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode
+        self._bodies: queue.Queue[bytes | None] = queue.Queue(_MOST_AHEAD)
+        self._is_closed = self._has_ended = False
+        threading.Thread(target=self._read_all, daemon=True).start()
+
+    async def next(self) -> list[bytes]:
+        """Empty once the input has ended."""
+        bodies = [] if self._has_ended else [await in_thread(self._bodies.get)]
+        bodies += [self._bodies.get() for _ in range(self._bodies.qsize())]
+        self._has_ended |= None in bodies
+        return [body for body in bodies if body is not None]
+
+    def _read_all(self) -> None:
+        reader = Reader(self._read, "standard input")
+        reader.consequence = "That line is left out."
+        try:
+            while True:
+                try:
+                    for body in reader.values():
+                        self._bodies.put(body)
+                    return
+                except ConfigurationError as error:
+                    self.errors += 1
+                    self._complain(f"error: {error}")
+                    reader.skip_the_line()
+        finally:
+            self._bodies.put(None)
+
+    def _read(self, size: int) -> str:
+        """What is there, but at least something, unless the input has ended."""
+        text = ""
+        while not text or (len(text) < size and select.select([_STDIN], [], [], 0.002)[0]):
+            if self._is_closed or not (data := self._spool.read(size) or os.read(_STDIN, size)):
+                self._is_closed = True  # A terminal can be read again after Ctrl-D.
+                break
+            text += self._decode(data)
+        return text

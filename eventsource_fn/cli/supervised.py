@@ -1,0 +1,62 @@
+"""A worker's side of `--processes`: it reports its health, and does not outlive its supervisor."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+
+import msgspec
+
+from ..worker.embedded import Watched
+from ..worker.health import Health
+
+VARIABLE = "_EVENTSOURCE_FN_SUPERVISED"  # the worker's number, and its end of a pair of sockets
+
+_REPORT_SECONDS = 0.25
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+class Supervised:
+    def __init__(self, number: int, descriptor: int) -> None:
+        self.is_first = number == 0
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        self._watched: Watched | None = None
+        if sys.platform == "linux":  # The thread cannot run while a handler keeps Python's lock.
+            with suppress(ImportError, OSError, AttributeError):
+                import ctypes
+
+                ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        threading.Thread(target=self._keep_reporting, daemon=True).start()
+
+    @staticmethod
+    def is_so() -> bool:
+        return VARIABLE in os.environ
+
+    @classmethod
+    def link(cls) -> Supervised | None:
+        text = os.environ.pop(VARIABLE, None)  # A handler's own processes are not supervised.
+        return cls(*map(int, text.split())) if text else None
+
+    def report_on(self, watched: Watched) -> None:
+        self._watched = watched
+        # At once, or a crash on the first message could be taken for a failure to start.
+        watched.on_start = self._report
+
+    def _report(self) -> None:
+        health = self._watched.runner.health() if self._watched else Health()
+        self._socket.sendall(msgspec.json.encode(health) + b"\n")
+
+    def _keep_reporting(self) -> None:
+        with suppress(OSError):
+            # The supervisor sends nothing, so there is something to read only once it has gone.
+            while not select.select([self._socket], [], [], _REPORT_SECONDS)[0]:
+                self._report()
+                if self._watched:
+                    self._watched.refresh_metrics()
+        os._exit(1)

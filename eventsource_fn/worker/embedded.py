@@ -1,0 +1,181 @@
+"""A worker as an object: what `eventsource-fn worker` runs, and other programs can too."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Self
+
+from ..app.errors import ConfigurationError
+from ..app.text import describe, one_line
+from ..app.units import seconds_in
+from ..application import App
+from ..brokers import EMULATIONS
+from ..brokers.address import Address
+from ..engine.values import Verdict
+from .health import Health, serving
+from .options import Options
+from .runner import Observer, Runner
+
+if TYPE_CHECKING:
+    from .metrics import Metrics
+
+log = logging.getLogger("eventsource_fn")
+
+
+class Worker:
+    """`async with Worker(app, url):` consumes and fires schedules until the block ends.
+
+    The options are `eventsource-fn worker`'s. It sets up no logging and no signal handler.
+    """
+
+    def __init__(
+        self,
+        app: App,
+        url: str,
+        *,
+        group: str | None = None,
+        prefix: str | None = None,
+        source: str | Sequence[str] = (),
+        dlq: str | None = None,
+        emit_to: str | None = None,
+        max_retries: int | None = None,
+        retry_delay: float | None = None,
+        outage_limit: float | None = None,
+        concurrency: int | None = None,
+        pending_idle_ms: int = 60_000,
+        grace: float = 25.0,
+        drain: bool = False,
+        retention: str | timedelta | None = None,
+        health: str | None = None,
+    ) -> None:
+        require_a_server(url)
+        self._app = app
+        self._options = Options(
+            broker=url,
+            group=group,
+            prefix=prefix,
+            sources=(source,) if isinstance(source, str) else tuple(source),
+            dlq=dlq,
+            emit_to=emit_to or os.environ.get("EVENTSOURCE_FN_EMIT_TO") or None,
+            max_retries=max_retries,
+            retry_delay=retry_delay,
+            outage_limit=outage_limit,
+            concurrency=concurrency,
+            pending_idle_ms=pending_idle_ms,
+            grace=grace,
+            drain=drain,
+            retention=None if retention is None else seconds_in(retention, "retention"),
+            is_probed=health is not None,
+        )
+        self._watched: Watched | None = None
+        self._address = health
+        self._server = ExitStack()
+        self._task: asyncio.Task[None] | None = None
+
+    def health(self) -> Health:
+        """What `/livez` and `/readyz` say. Safe to call from any thread."""
+        return self._watched.runner.health() if self._watched else Health()
+
+    def stop(self) -> None:
+        """Begin to stop, as on SIGTERM."""
+        if self._watched:
+            self._watched.runner.stop()
+
+    async def wait(self) -> None:
+        """Until it has stopped. Raises what made it fail, if anything did."""
+        if self._task:
+            await asyncio.shield(self._task)
+
+    async def __aenter__(self) -> Self:
+        if self._task and not self._task.done():
+            raise RuntimeError("this Worker is running already")
+        # Only now, since handlers may be registered after the worker is made.
+        self._watched = watched = Watched(self._app, self._options)
+        if self._address is not None:
+            self._server.enter_context(watched.serving(self._address))
+        self._task = task = asyncio.create_task(self._run(watched))
+        try:
+            while not task.done() and not watched.has_started:
+                await asyncio.wait([task], timeout=0.02)
+            if task.done():
+                task.result()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        with self._server:
+            self.stop()
+            await self.wait()
+
+    async def _run(self, watched: Watched) -> None:
+        try:
+            await watched.runner.run()
+        except Exception as error:
+            if watched.has_started:  # Its owner hears of this only at the block's end.
+                log.error("the worker has stopped: %s", describe(error), exc_info=error)
+            raise
+
+
+class Watched(Observer):
+    """A runner that logs its start and its end, and keeps metrics if anyone can ask for them."""
+
+    def __init__(self, app: App, options: Options) -> None:
+        self.runner = Runner(app, options, self)
+        self.has_started = False
+        self.on_start: Callable[[], object] = lambda: None
+        self.metrics: Metrics | None = None
+        if options.is_probed:
+            from .metrics import Metrics
+
+            self.metrics = Metrics(self.runner.manifest)
+            self.measure = self.metrics.measure
+
+    @contextmanager
+    def serving(self, address: str) -> Iterator[None]:
+        with serving(address, self.runner.health, self._scrape) as port:
+            log.info("serving /livez, /readyz and /metrics on port %d", port)
+            yield
+
+    def refresh_metrics(self) -> None:
+        if self.metrics:
+            self.metrics.set(self.runner.readings())
+
+    def started(self, runner: Runner) -> None:
+        self.has_started, source = True, runner.consumer.source
+        self.on_start()
+        log.info(
+            "%s is consuming %s%s on %s; its DLQ is %s",
+            *(runner.manifest.name, one_line(source.name, 500)),
+            f" as group {one_line(source.group)}" * bool(source.group),
+            *(Address(runner.options.broker), one_line(str(runner.dlq))),
+        )
+
+    def attempt(self, verdict: Verdict) -> None:
+        if self.metrics:
+            self.metrics.count(verdict)
+
+    def next_due(self, job: str, instant: datetime) -> None:
+        log.debug("the job %s is next due at %s", job, instant)
+
+    def _scrape(self) -> bytes:
+        self.refresh_metrics()
+        return self.metrics.text() if self.metrics else b""
+
+
+def require_a_server(url: str | None) -> None:
+    if not url:
+        raise ConfigurationError(
+            "a worker needs a broker: pass its URL as --broker, or set EVENTSOURCE_FN_BROKER"
+        )
+    if url in EMULATIONS:
+        raise ConfigurationError(
+            f"{url} is an emulation, which no producer can reach: give a URL such as "
+            "redis://host:6379, or use run-local"
+        )

@@ -1,0 +1,74 @@
+"""A worker's metrics for Prometheus. They are those of `engine/telemetry.py`, with no spans."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.exposition import generate_latest
+
+from ..app.manifest import Manifest
+from ..engine.calls import Call
+from ..engine.telemetry import AGES, DURATIONS
+from ..engine.values import HandlerResult, Outcome, Readings, Verdict
+
+
+class Metrics:
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._registry = CollectorRegistry()
+        self._outcomes = self._make(Counter, "outcomes", "Attempts", "event_type", "outcome")
+        self._dead = self._make(Counter, "dead_letters", "Dead letters", "event_type", "error_type")
+        self._duration = self._make(
+            *(Histogram, "handler_duration_seconds", "Handlers' calls", "handler", "success"),
+            buckets=DURATIONS,
+        )
+        self._age = self._make(
+            Histogram, "event_age_seconds", "Events' ages when handled", "handler", buckets=AGES
+        )
+        # Across processes, each has its own messages, but all see the same backlog.
+        self._in_hand = self._make(Gauge, "in_hand", "Messages held", multiprocess_mode="livesum")
+        self._backlog = self._make(
+            Gauge, "backlog", "Messages in the broker", multiprocess_mode="livemostrecent"
+        )
+        self._down = self._make(
+            Gauge, "handler_down", "1 while it is down", "handler", multiprocess_mode="livemax"
+        )
+        # A series that starts at 1 shows no increase, so an alert would miss the first.
+        for name in [*manifest.routes, manifest.label_of("")]:
+            self._outcomes(name, Outcome.DEAD_LETTERED)
+
+    def count(self, verdict: Verdict) -> None:
+        event_type = self._manifest.label_of(verdict.event_type)
+        self._outcomes(event_type, verdict.outcome).inc()
+        if verdict.cause and verdict.outcome is Outcome.DEAD_LETTERED:
+            self._dead(event_type, verdict.cause.error_type).inc()
+
+    def measure(self, call: Call, result: HandlerResult) -> None:
+        success = "true" if result.error is None else "false"
+        self._duration(result.handler, success).observe(time.monotonic() - call.started)
+        self._age(result.handler).observe(call.age)
+
+    def set(self, readings: Readings | None) -> None:
+        if readings:
+            self._in_hand().set(readings.in_hand)
+            if readings.backlog is not None:
+                self._backlog().set(readings.backlog)
+            for name, is_down in readings.down.items():
+                self._down(name).set(is_down)
+
+    def text(self) -> bytes:
+        """With the process's and the app's own, from the default registry."""
+        return generate_latest(self._registry) + generate_latest(REGISTRY)
+
+    def _make(
+        self, kind: Any, name: str, help: str, *labels: str, **options: Any
+    ) -> Callable[..., Any]:
+        """A function from the labels' values to their series."""
+        metric = kind(
+            f"eventsource_{name}", help, ("app", *labels), registry=self._registry, **options
+        )
+        return functools.cache(functools.partial(metric.labels, self._manifest.name))
