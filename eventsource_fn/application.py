@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from .app.context import Context
 from .app.errors import ConfigurationError
 from .app.events import Event, Tick, refuse_unclear_bytes
-from .app.handlers import Dedupe, Handler, check_timeout, inspect_handler
+from .app.handlers import DEFAULT_TIMEOUT, Dedupe, Emits, Handler, check_timeout, inspect_handler
 from .app.lifespan import Lifespan
 from .app.manifest import BodyDecoder, Manifest, Upcast
 from .app.models import carried, is_event_class, own_object, type_name
@@ -53,7 +53,7 @@ class App:
         default_event: type | Mapping[str, type] | None = None,
         decoder: BodyDecoder | None = None,
         dedupe_ttl: float = 14 * 24 * 3600,
-        timeout: float = 900.0,
+        timeout: float = DEFAULT_TIMEOUT,
         outage_limit: float = 900.0,
         ordered: bool = False,
         on_unknown: Literal["skip", "dead_letter"] = "skip",
@@ -119,6 +119,7 @@ class App:
         rate: str | None = None,
         batch: int | None = None,
         batch_wait: float = 0,
+        emits: Emits = None,
     ) -> Callable[[F], F]: ...
 
     def handler(
@@ -135,6 +136,7 @@ class App:
         rate: str | None = None,
         batch: int | None = None,
         batch_wait: float = 0,
+        emits: Emits = None,
     ) -> F | Callable[[F], F]:
         """Subscribe a function to the events that its first parameter is annotated with."""
         scope = sys._getframe(1).f_locals
@@ -153,6 +155,7 @@ class App:
                     rate=rate,
                     batch=batch,
                     batch_wait=batch_wait,
+                    emits=emits,
                 )
             )
             return function
@@ -167,6 +170,7 @@ class App:
         name: str | None = None,
         timeout: float | None = None,
         dedupe: Dedupe = False,
+        emits: Emits = None,
     ) -> Callable[[F], F]:
         """Run a function of a `Tick` whenever the five-field `cron` is due in `timezone`."""
         from .app.schedules import Schedule  # Only apps with jobs pay for importing cronsim.
@@ -176,7 +180,7 @@ class App:
 
         def register(function: F) -> F:
             seconds = math.inf if timeout is None else timeout
-            job = inspect_handler(function, name, seconds, dedupe, scope)
+            job = inspect_handler(function, name, seconds, dedupe, scope, emits=emits)
             if job.event_classes != (Tick,) or job.batch:
                 raise ConfigurationError(f"job {job.name}: annotate its first parameter with Tick")
             self._add(replace(job, schedule=schedule))

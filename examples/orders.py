@@ -62,7 +62,7 @@ async def reserve_stock(event: OrderPlaced, ctx: Context) -> None:
     await ctx.state.reserve(event.order_id, event.sku)
 
 
-@app.handler(timeout=10)  # A plain function runs in a thread.
+@app.handler(timeout=10, emits=OrderPaid)  # A plain function runs in a thread.
 def charge_card(event: OrderPlaced, ctx: Context) -> None:
     # A retry runs every handler again; the key keeps the card from being charged twice.
     ctx.state.charge(event.card, event.total, ctx.idempotency_key, ctx.attempt)

@@ -8,12 +8,7 @@ import zipfile
 import pytest
 
 from tests.support import ROOT
-
-
-def run(*command, cwd=None):
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+from tests.support.tools import run
 
 
 def wheel(folder):

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from types import UnionType
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from .errors import ConfigurationError
+from .events import Event
 from .lifespan import Lifespan
+from .models import is_event_class
 from .policy import RetryPolicy
-from .signatures import Function, Need, Reader, name_of, routine_of
+from .signatures import Function, Need, Reader, alternatives, name_of, routine_of
 from .units import SECONDS
 
 if TYPE_CHECKING:
     from .schedules import Schedule
 
+DEFAULT_TIMEOUT = 900.0  # Lambda's ceiling
+
 Dedupe = bool | Callable[[Any], object]
+Emits = type | UnionType | Sequence[type] | None
 
 
 class Handler(msgspec.Struct, frozen=True, kw_only=True, eq=False):
@@ -33,9 +39,17 @@ class Handler(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     rate: tuple[int, float] | None = None  # so many calls in so many seconds
     batch: int = 0  # the most events in a call, if it takes a list
     batch_wait: float = 0.0
+    emits: tuple[type, ...] | None = None  # None if it has not said
     middleware: tuple[Function, ...] = ()  # outermost first
     lifespan: Lifespan | None = None
     schedule: Schedule | None = None
+
+    @property
+    def may_emit(self) -> bool:
+        """If it has not said, whether anything around it gets a `Context`."""
+        if self.emits is not None:
+            return bool(self.emits)
+        return len(self.needs) > 1 or bool(self.middleware)
 
 
 def inspect_handler(
@@ -91,6 +105,11 @@ def _checked(options: dict[str, Any], is_list: bool) -> dict[str, Any]:
             raise ConfigurationError(f"{name} must be 1 or more, not {value!r}")
     if not isinstance(wait := options.get("batch_wait", 0), int | float) or not 0 <= wait <= 300:
         raise ConfigurationError(f"batch_wait must be from 0 to 300 seconds, not {wait!r}")
+    if "emits" in options:
+        given = options["emits"]
+        options["emits"] = tuple(given) if isinstance(given, list | tuple) else alternatives(given)
+        if not all(is_event_class(each) and each is not Event for each in options["emits"]):
+            raise ConfigurationError("emits takes an event class, or a list of them")
     if "rate" in options:
         count, _, unit = str(options["rate"]).partition("/")
         if not count.isdecimal() or not int(count) or unit not in ("s", "m", "h"):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from .events import RawEvent, Tick, wire_name
-from .handlers import Handler
+from .handlers import DEFAULT_TIMEOUT, Handler
 from .lifespan import Lifespan
 from .policy import RetryPolicy
 from .routes import ANY_TYPE, Route, handlers_of
@@ -68,6 +69,16 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def dedupe_handlers(self) -> list[str]:
         return [handler.name for handler in self.handlers_and_jobs if handler.dedupe]
+
+    @property
+    def may_emit(self) -> bool:
+        return any(each.may_emit for each in self.handlers_and_jobs)
+
+    @property
+    def slowest(self) -> Handler | None:
+        """Of those that were given a limit, the handler or job with the longest."""
+        limited = [it for it in self.handlers_and_jobs if it.timeout not in (DEFAULT_TIMEOUT, inf)]
+        return max(limited, key=lambda it: it.timeout, default=None)
 
     @property
     def handled_types(self) -> frozenset[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from datetime import timedelta
 
@@ -13,14 +12,12 @@ SECONDS = {"s": 1.0, "m": 60.0, "h": 3600.0, "d": 86_400.0}
 _NUMBER = r"(\d{1,9}(?:\.\d+)?)"
 
 
-def seconds_in(duration: str | float | timedelta, name: str) -> float:
+def seconds_in(duration: str | timedelta, name: str) -> float:
     """`7d`, `36h`, `30m` or `10s`. Text needs its unit, so that `7` is not taken for seconds."""
-    if isinstance(duration, str):
-        found = re.fullmatch(f"{_NUMBER}([smhd])", duration)
-        seconds = float(found[1]) * SECONDS[found[2]] if found else 0
-    else:
-        seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if not 0 < seconds < math.inf:
+    found = re.fullmatch(f"{_NUMBER}([smhd])", str(duration))
+    seconds = float(found[1]) * SECONDS[found[2]] if found else 0
+    seconds = duration.total_seconds() if isinstance(duration, timedelta) else seconds
+    if seconds <= 0:
         raise ConfigurationError(
             f"{name} is a duration such as 7d, 36h, 30m or 10s, not {one_line(str(duration))}"
         )

@@ -11,7 +11,7 @@ import click
 
 from ..app.errors import BrokerError, ConfigurationError, DebuggerQuitError, ServiceError, leaves_of
 from ..app.text import describe, one_line
-from . import check, dlq, invoke, publish, reloading, run_local, status, worker
+from . import check, deploying, dlq, invoke, publish, reloading, run_local, status, worker
 from .tracebacks import user_traceback
 
 
@@ -60,11 +60,14 @@ class _Commands(click.Group):
         invoke.invoke,
         dlq.dlq,
         check.check,
+        deploying.init,
+        deploying.generate,
+        deploying.build,
     ],
 )
 @click.version_option(package_name="eventsource-fn", prog_name="eventsource-fn")
 def main() -> None:
-    """Run, feed and inspect event handlers.
+    """Run, feed, inspect and deploy event handlers.
 
     APP is module:name or path/to/file.py[:name]. Exit status: 0 done, dead letters included;
     1 failed; 2 wrong call or unreadable input.

@@ -7,9 +7,8 @@ from collections import Counter
 import click
 
 from ..app.text import one_line
-from ..application import manifest_of
 from . import options
-from .loading import load_app
+from .deploying import load_for_template
 from .terminal import Terminal
 
 _COLOURS = {"loss": "red", "unchecked": "yellow", "note": "blue"}
@@ -18,15 +17,29 @@ _COLOURS = {"loss": "red", "unchecked": "yellow", "note": "blue"}
 @click.command()
 @click.argument("reference", metavar="APP")
 @click.option("--template", required=True, metavar="FILE", help="A SAM template, in YAML or JSON.")
-@options.function
+@click.option(
+    "--function",
+    "functions",
+    multiple=True,
+    metavar="NAME",
+    help="A function that runs this app; repeatable.  [default: by its Handler]",
+)
 @options.parameters
-def check(reference: str, template: str, function: str | None, parameters: tuple[str, ...]) -> None:
+@click.option("--strict", is_flag=True, help="Exit 1 also if anything is unchecked.")
+def check(
+    reference: str,
+    template: str,
+    functions: tuple[str, ...],
+    parameters: tuple[str, ...],
+    strict: bool,
+) -> None:
     """Find settings in a SAM template that would lose this app's events. Exit 1 if any."""
     from ..deploy.checks import check_template
-    from ..deploy.template import load_template
+    from ..deploy.template_file import load_template
 
     loaded = load_template(template, parameters)
-    findings, triggers = check_template(manifest_of(load_app(reference)), loaded, function)
+    _, project = load_for_template(reference, loaded, functions)
+    findings, triggers = check_template(project, loaded, functions)
     terminal = Terminal()
     for finding in findings:
         level = terminal.style(f"{finding.level:9}", fg=_COLOURS[finding.level], bold=True)
@@ -40,5 +53,5 @@ def check(reference: str, template: str, function: str | None, parameters: tuple
         )
     else:
         terminal.write(f"{looked_at}: no setting that would lose an event")
-    if counts["loss"]:
+    if counts["loss"] or (strict and counts["unchecked"]):
         raise click.exceptions.Exit(1)

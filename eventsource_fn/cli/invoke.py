@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import signal
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -17,12 +18,17 @@ from ..codec.encoding import encode
 from ..codec.ticks import EARLY
 from ..engine.tasks import run_to_the_end
 from ..engine.values import Delivery, Outcome, Source, Verdict, raise_unless_done
+from ..runtimes.aws.triggers import recognise
 from ..runtimes.host import Host
 from . import options
 from .events_file import read_events
 from .loading import load_app
 from .report import Report
 from .terminal import Terminal, configure_logging, reserved_stdout
+
+_COMMAND = Source(system="command", name="invoke")
+
+_Batch = tuple[Source, list[Delivery]]
 
 
 @click.command()
@@ -53,7 +59,9 @@ def invoke(
     with reserved_stdout(as_json) as out:
         app = load_app(reference)
         configure_logging(show_failures=as_json)
-        deliveries = _events(event) if event is not None else [_tick(app, job or "", at)]
+        batches = (
+            _events(event, app) if event is not None else [(_COMMAND, [_tick(app, job or "", at)])]
+        )
         report = Report(Terminal(out), as_json=as_json, quiet=False)
         host = Host(app, emit_to=emit_to)
         host.outage_limit = 0
@@ -62,7 +70,7 @@ def invoke(
             it, "failed" if it.outcome is Outcome.RETRY and not as_json else None
         )
         try:
-            verdicts = run_to_the_end(_invoke(host, deliveries))
+            verdicts = run_to_the_end(_invoke(host, batches))
             if as_json:
                 report.summary()
             raise_unless_done(verdicts)
@@ -73,21 +81,32 @@ def invoke(
             raise click.exceptions.Exit(1) from None
 
 
-async def _invoke(host: Host, deliveries: list[Delivery]) -> list[Verdict]:
+async def _invoke(host: Host, batches: list[_Batch]) -> list[Verdict]:
     if task := asyncio.current_task():
         with suppress(NotImplementedError):
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     try:
-        return await host.invoke(Source(system="command", name="invoke"), deliveries)
+        return [verdict for batch in batches for verdict in await host.invoke(*batch)]
     finally:
         await host.close()
 
 
-def _events(path: str) -> list[Delivery]:
+def _events(path: str, app: App) -> list[_Batch]:
+    """A trigger's payload, as `sam local generate-event` prints it, is an invocation of its own."""
+    plain: list[Delivery] = []
+    batches: list[_Batch] = [(_COMMAND, plain)]
     with read_events(path) as file:
         if not file.count:
             raise ConfigurationError(f"{path} holds no event")
-        return [Delivery(body, default_id()) for body in file]
+        for body in file:
+            batch = None
+            with suppress(ValueError, RecursionError):  # The engine says what is wrong with it.
+                batch = recognise(json.loads(body), app.name, None)
+            if batch and batch.kind != "direct":
+                batches.append((batch.source, batch.deliveries))
+            else:
+                plain.append(Delivery(body, default_id()))
+    return batches
 
 
 def _tick(app: App, job: str, at: str | None) -> Delivery:

@@ -7,12 +7,15 @@ import os
 import queue
 import select
 import stat
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from typing import IO
 
 from ..app.errors import ConfigurationError
+from ..engine.frames import is_in_the_debugger
 from ..engine.threads import in_thread
 from .events_file import Reader
 
@@ -82,8 +85,20 @@ class LiveEvents:
         """What is there, but at least something, unless the input has ended."""
         text = ""
         while not text or (len(text) < size and select.select([_STDIN], [], [], 0.002)[0]):
-            if self._is_closed or not (data := self._spool.read(size) or os.read(_STDIN, size)):
+            if self._is_closed or not (data := self._spool.read(size) or _typed(size)):
                 self._is_closed = True  # A terminal can be read again after Ctrl-D.
                 break
             text += self._decode(data)
         return text
+
+
+def _typed(size: int) -> bytes:
+    """While pdb is on, standard input is its own."""
+    while select.select([_STDIN], [], [])[0] and "pdb" in sys.modules:
+        stacks = map(traceback.walk_stack, sys._current_frames().values())
+        if not is_in_the_debugger(frame for stack in stacks for frame, _ in stack):
+            if select.select([_STDIN], [], [], 0)[0]:
+                break
+        else:
+            time.sleep(0.1)
+    return os.read(_STDIN, size)

@@ -4,26 +4,44 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
 from ..app.errors import ConfigurationError
 from ..app.text import describe
+from ..app.variables import PREFIX
 from ..application import App, manifest_of
 from .tracebacks import place_of
 
 
 def load_app(reference: str) -> App:
     """`module:name` or `path/to/file.py[:name]`, found from the current folder."""
+    module, name = find_app(reference)
+    app: App = getattr(module, name)
+    return app
+
+
+def find_app(reference: str) -> tuple[ModuleType, str]:
+    """Its module, and its name there."""
     target, _, name = reference.rpartition(":")
     if not target or not name.isidentifier():
         target, name = reference, ""
     sys.path.insert(0, str(Path.cwd()))
-    app = _pick(_load(target), target, name)
+    module = _load(target)
+    app = getattr(module, name := _pick(module, target, name))
     if not manifest_of(app).handlers_and_jobs:
         raise ConfigurationError(f"{app} in {target} has no handlers: add one with @app.handler")
-    return app
+    return module, name
+
+
+def supply_variables(variables: Mapping[str, str]) -> None:
+    """For an app that reads them when it is imported. The shell's values stand."""
+    for name, value in variables.items():
+        if not name.startswith(PREFIX) and name.isidentifier() and "\0" not in value:
+            os.environ.setdefault(name, value)
 
 
 def _load(target: str) -> ModuleType:
@@ -61,12 +79,12 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _pick(module: ModuleType, target: str, name: str) -> App:
+def _pick(module: ModuleType, target: str, name: str) -> str:
     apps = {key: value for key, value in vars(module).items() if isinstance(value, App)}
     if (name or "app") in apps:
-        return apps[name or "app"]
+        return name or "app"
     if not name and len(set(apps.values())) == 1:
-        return next(iter(apps.values()))
+        return next(iter(apps))
     if not apps:
         raise ConfigurationError(f'{target} defines no App: add app = App("name")')
     problem = f"has no App named {name}" if name else "has several Apps"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import io
 import json
 import logging
@@ -45,6 +46,9 @@ class _JsonLines(io.TextIOWrapper):
         self._is_shared = is_shared
         self._unended: dict[int, str] = {}  # by thread, since `print` writes the end by itself
         self._lock = threading.RLock()
+        atexit.register(
+            lambda: self.write("".join(f"{self._unended.pop(it)}\n" for it in list(self._unended)))
+        )
 
     def write(self, text: str) -> int:
         thread = threading.get_ident()

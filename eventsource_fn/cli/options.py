@@ -45,9 +45,6 @@ emit_to = click.option(
     help="Where ctx.emit publishes.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print only JSON Lines.")
-function = click.option(
-    "--function", metavar="NAME", help="The template's function for this app, if it has several."
-)
 parameters = click.option(
     "--parameter",
     "parameters",

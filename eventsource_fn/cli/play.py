@@ -7,12 +7,13 @@ import os
 import click
 
 from ..app.text import one_line
-from ..application import manifest_of
+from ..app.variables import PREFIX
 from ..codec.decoding import messages_reader
-from ..deploy.player import Player, SqsSetup
-from ..deploy.template import load_template
+from ..deploy.functions import python_functions, running_the_app
+from ..deploy.play import player_for
+from ..deploy.template_file import load_template
+from .deploying import load_for_template
 from .events_file import EventsFile
-from .loading import load_app
 from .report import Report
 from .terminal import configure_logging
 
@@ -21,27 +22,28 @@ def play(
     reference: str,
     template: str,
     function: str | None,
+    trigger: str | None,
     parameters: tuple[str, ...],
     file: EventsFile,
     report: Report,
     as_json: bool,
     outage_limit: float,
 ) -> None:
-    setup = SqsSetup.of(load_template(template, parameters), function)
-    # The template's variables replace the shell's before the app is imported, as on Lambda.
-    for name in [name for name in os.environ if name.startswith("EVENTSOURCE_FN_")]:
-        del os.environ[name]
-    os.environ.update(setup.variables)
-    app = load_app(reference)
+    loaded, chosen = load_template(template, parameters), [function] if function else []
+    for name in [name for name in os.environ if name.startswith(PREFIX)]:
+        del os.environ[name]  # Ours are the template's alone.
+    app, project = load_for_template(reference, loaded, chosen)
     configure_logging(show_failures=as_json)
-    player = Player(app, setup, report.attempt, outage_limit)
-    report.expected, report.dlq, report.explain = file.count, setup.dlq, player.explain
+    functions = python_functions(loaded, chosen)
+    player = player_for(functions if chosen else running_the_app(functions, project), trigger)
+    player.start(app, report.attempt, outage_limit)
+    report.expected, report.dlq, report.explain = file.count, player.dlq, player.explain
     report.counts["lost"] = 0
     report.say(
-        f"{app.name} on emulated Lambda and SQS: no account, visibility waits fast-forwarded"
+        f"{app.name} on emulated Lambda and {player.service}: no account, waits fast-forwarded"
     )
-    report.say(one_line(setup.describe(), 500))
-    player.run(messages_reader(manifest_of(app), setup.is_fifo)(file))
+    report.say(one_line(player.describe(), 500))
+    player.run(messages_reader(project.app, player.is_ordered)(file))
     report.summary()
     if lost := report.counts["lost"]:
         report.terminal.note(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import signal
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ from click.core import ParameterSource
 from ..app.errors import ConfigurationError
 from ..app.routes import ANY_TYPE
 from ..app.text import one_line
+from ..app.variables import warn_of_unknown
 from ..brokers import EMULATIONS
 from ..brokers.address import Address
 from ..codec.decoding import messages_reader
@@ -29,7 +31,7 @@ from . import live_events, options, reloading
 from .events_file import read_events
 from .loading import load_app
 from .report import Report
-from .signals import stopping_on_signals
+from .signals import end_with_the_parent, stopping_on_signals
 from .terminal import Terminal, configure_logging, reserved_stdout
 from .wording import explain
 
@@ -38,6 +40,7 @@ _TEMPLATE_FLAGS = {
     "events",
     "template",
     "function",
+    "trigger",
     "parameters",
     "quiet",
     "as_json",
@@ -60,10 +63,9 @@ _TEMPLATE_FLAGS = {
 )
 @click.option("--events", metavar="FILE", help="Publish this file's events; - is stdin.")
 @options.consuming
-@click.option(
-    "--template", metavar="FILE", help="Play Lambda with this SAM template's SQS mapping."
-)
-@options.function
+@click.option("--template", metavar="FILE", help="Play Lambda with a trigger of this SAM template.")
+@click.option("--function", metavar="NAME", help="The template's function, if it has several.")
+@click.option("--trigger", metavar="NAME|KIND", help="The trigger to play.  [default: SQS, if any]")
 @options.parameters
 @click.option("--quiet", is_flag=True, help="Show only failures and the summary.")
 @options.as_json
@@ -73,6 +75,7 @@ def run_local(
     events: str | None,
     template: str | None,
     function: str | None,
+    trigger: str | None,
     parameters: tuple[str, ...],
     quiet: bool,
     as_json: bool,
@@ -82,6 +85,8 @@ def run_local(
     """Consume events and fire schedules."""
     if reload and not reloading.is_a_run():
         raise click.exceptions.Exit(reloading.keep_running(reference, [events, template]))
+    if reload:
+        end_with_the_parent(signal.SIGTERM)
     with reserved_stdout(as_json) as out, ExitStack() as stack:
         report = Report(Terminal(out), as_json=as_json, quiet=quiet)
         if template:
@@ -90,11 +95,16 @@ def run_local(
             _refuse_flags_beside_template(events)
             file = stack.enter_context(read_events(events or "-"))
             limit = flags["outage_limit"] or 0
-            return play(reference, template, function, parameters, file, report, as_json, limit)
-        if function or parameters:
-            raise ConfigurationError("--function and --parameter go only with --template")
+            return play(
+                reference, template, function, trigger, parameters, file, report, as_json, limit
+            )
+        if function or trigger or parameters:
+            raise ConfigurationError(
+                "--function, --trigger and --parameter go only with --template"
+            )
         app = load_app(reference)
         configure_logging(show_failures=as_json)
+        warn_of_unknown()
         is_emulated = flags["broker"] in EMULATIONS
         flags["drain"] |= is_emulated and events is not None
         if not is_emulated and not (address := Address(flags["broker"])).scheme:

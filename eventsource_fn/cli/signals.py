@@ -6,12 +6,14 @@ import os
 import select
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _STUCK_SECONDS = 3.0
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 @contextmanager
@@ -52,6 +54,15 @@ def stopping_on_signals(
             signal.signal(each, handler)
         signal.set_wakeup_fd(previous_socket)
         told.close()
+
+
+def end_with_the_parent(number: int) -> None:
+    """Have Linux send this signal when the parent process ends, however it does."""
+    if sys.platform == "linux":
+        with suppress(ImportError, OSError, AttributeError):
+            import ctypes
+
+            ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, number)
 
 
 def _watch_outputs(

@@ -6,7 +6,6 @@ import os
 import select
 import signal
 import socket
-import sys
 import threading
 from contextlib import suppress
 
@@ -14,11 +13,13 @@ import msgspec
 
 from ..worker.embedded import Watched
 from ..worker.health import Health
+from .signals import end_with_the_parent
 
 VARIABLE = "_EVENTSOURCE_FN_SUPERVISED"  # the worker's number, and its end of a pair of sockets
 
+PASSED_ON = [it for it in signal.Signals if it.name in ("SIGUSR1", "SIGUSR2")]
+
 _REPORT_SECONDS = 0.25
-_SET_PARENT_DEATH_SIGNAL = 1
 
 
 class Supervised:
@@ -27,11 +28,9 @@ class Supervised:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
         self._watched: Watched | None = None
-        if sys.platform == "linux":  # The thread cannot run while a handler keeps Python's lock.
-            with suppress(ImportError, OSError, AttributeError):
-                import ctypes
-
-                ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        end_with_the_parent(signal.SIGKILL)  # The thread cannot run while a handler keeps the GIL.
+        for number in PASSED_ON:  # They are for the app, and by default would kill it.
+            signal.signal(number, signal.SIG_IGN)
         threading.Thread(target=self._keep_reporting, daemon=True).start()
 
     @staticmethod

@@ -19,17 +19,17 @@ from prometheus_client import CollectorRegistry, generate_latest, multiprocess
 
 from ..app.policy import backoff
 from ..worker.health import READY, Health, serving
-from .supervised import VARIABLE
+from .supervised import PASSED_ON, VARIABLE
 
 log = logging.getLogger("eventsource_fn")
 
 _LONGEST_SILENCE = 20.0
 _STEADY_SECONDS = 60.0  # A worker that has lived so long is restarted at once.
-_PASSED_ON = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_MOST_FALSE_STARTS = 3
 
 
 class _Child:
-    def __init__(self, number: int, metrics_folder: str | None, crashes: int) -> None:
+    def __init__(self, number: int, metrics_folder: str | None, before: _Child | None) -> None:
         self.socket, theirs = socket.socketpair()
         self.socket.setblocking(False)
         variables = {VARIABLE: f"{number} {theirs.fileno()}"}
@@ -44,7 +44,8 @@ class _Child:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self.crashes = crashes
+        self.crashes: int = before.crashes if before else 0
+        self.false_starts: int = before.false_starts if before else 0  # in a row
         self.started_at = time.monotonic()
         self.restart_at: float | None = None  # once it has ended
         self.has_been_ready = False
@@ -52,6 +53,8 @@ class _Child:
 
     @property
     def health(self) -> Health:
+        if self.false_starts >= _MOST_FALSE_STARTS and not self.has_been_ready:
+            return Health(False, False, "a worker keeps ending before it is ready")
         if self.restart_at is not None:
             return Health(problem="restarting")
         if self.has_been_ready and time.monotonic() - self._heard_at > _LONGEST_SILENCE:
@@ -84,12 +87,12 @@ class Supervisor:
                 self._folder = stack.enter_context(tempfile.TemporaryDirectory("-metrics"))
                 port = stack.enter_context(serving(health_address, self._health, self._metrics))
                 log.info("serving /livez, /readyz and /metrics on port %d", port)
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 signal.signal(number, self._on_stop_signal)
-            for number in _PASSED_ON:
+            for number in PASSED_ON:
                 signal.signal(number, lambda number, _: self._send(number))
             for place in range(self._count):
-                self._start(place, crashes=0)
+                self._start(place)
             while self._children:
                 self._watch()
         return self._status
@@ -108,25 +111,26 @@ class Supervisor:
             elif self._is_stopping:
                 del self._children[place]
             elif time.monotonic() > child.restart_at:
-                self._start(place, child.crashes)
+                self._start(place)
 
-    def _start(self, place: int, crashes: int) -> None:
-        self._children[place] = child = _Child(place, self._folder, crashes)
+    def _start(self, place: int) -> None:
+        self._children[place] = child = _Child(place, self._folder, self._children.get(place))
         if self._is_stopping:  # The signal came while it was being started.
             child.process.terminate()
 
     def _on_exit(self, place: int, child: _Child, status: int) -> None:
         child.socket.close()
+        child.false_starts = 0 if child.has_been_ready else child.false_starts + 1
         if self._folder:
             multiprocess.mark_process_dead(child.process.pid, self._folder)  # type: ignore[no-untyped-call]
         if self._is_stopping or (self._is_draining and status == 0):
             del self._children[place]
             # A worker that was still starting has no handler for the signal.
             self._status = self._status or int(status not in (0, -signal.SIGTERM))
-        elif status > 0 and not self._has_been_ready:
+        elif not self._has_been_ready and (status > 0 or child.false_starts >= _MOST_FALSE_STARTS):
             del self._children[place]
             log.error("a worker could not start, so all stop")
-            self._status, self._is_stopping = status, True
+            self._status, self._is_stopping = max(status, 1), True
             self._send(signal.SIGTERM)
         else:
             is_steady = time.monotonic() - child.started_at > _STEADY_SECONDS

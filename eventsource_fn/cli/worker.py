@@ -13,6 +13,7 @@ import click
 
 from .. import logs
 from ..app.units import seconds_in
+from ..app.variables import warn_of_unknown
 from ..engine.tasks import run_to_the_end
 from ..worker.embedded import Watched, require_a_server
 from ..worker.options import Options
@@ -65,12 +66,14 @@ def _prepare_logging(context: click.Context, _: object, log_format: str) -> str:
     metavar="AGE",
     help="On Redis, trim what is older, as in 7d, once every group has finished it.",
 )
+@click.option("--no-jobs", is_flag=True, help="Leave the schedules to CronJobs or another worker.")
 def worker(
     reference: str,
     log_format: str,
     health: str | None,
     processes: int,
     retention: str | None,
+    no_jobs: bool,
     **flags: Any,
 ) -> None:
     """Consume events and fire schedules, in production."""
@@ -84,7 +87,9 @@ def worker(
         raise click.exceptions.Exit(Supervisor(processes, flags["drain"]).run(health))
     app = load_app(reference)
     logs.configure(log_format)
-    flags |= {"is_probed": health is not None, "fires_jobs": not link or link.is_first}
+    warn_of_unknown()
+    fires_jobs = not no_jobs and (not link or link.is_first)
+    flags |= {"is_probed": health is not None, "fires_jobs": fires_jobs}
     watched = Watched(app, Options(**flags, retention=seconds))
     with ExitStack() as stack:
         if link:

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
 from ..app.errors import ConfigurationError
+from ..app.variables import PREFIX
+from .entry_points import LAMBDA_HANDLER, Runs, what_runs
 from .findings import number
-from .template import Link, Template, dig
+from .project import Project
+from .template import Link, Template, Unknown, dig, text_of
+
+LATEST = "$LATEST"
 
 _FUNCTION_TYPES = ("AWS::Serverless::Function", "AWS::Lambda::Function")
+_QUALIFIED = ("AWS::Lambda::Alias", "AWS::Lambda::Version")
 _INVOKE_CONFIG = "AWS::Lambda::EventInvokeConfig"
 
 
@@ -26,45 +34,104 @@ class Function:
         return number(self.properties.get("Timeout"), "the function's Timeout", 3)
 
     @property
-    def on_failure(self) -> Any:
+    def variables(self) -> dict[str, Any]:
+        found = dig(self.properties, "Environment", "Variables")
+        return found if isinstance(found, dict) else {}
+
+    @property
+    def published_as(self) -> str:
+        """The qualifier that SAM gives its own events and their destination."""
+        return text_of(self.properties.get("AutoPublishAlias") or LATEST)
+
+    @property
+    def names(self) -> list[str]:
+        """Its logical id, and those of its aliases and versions."""
+        others = (it for kind in _QUALIFIED for it in self.template.names_of(kind))
+        return [self.name, *(it for it in others if self.qualifier_in(Link(it)))]
+
+    def on_failure(self, qualifier: str) -> Any:
         """Where an asynchronous invocation goes once Lambda has given up on it."""
         own = self.properties
         found = [
-            dig(own, "EventInvokeConfig", "DestinationConfig", "OnFailure"),
+            dig(self.invoke_config(qualifier), "DestinationConfig", "OnFailure"),
             dig(own, "DeadLetterQueue", "TargetArn"),
             dig(own, "DeadLetterConfig", "TargetArn"),
         ]
-        for name in filter(self.template.is_on, self.template.names_of(_INVOKE_CONFIG)):
-            config = self.template.properties(name)
-            if self.is_named_by(config.get("FunctionName")):
-                found.append(dig(config, "DestinationConfig", "OnFailure", "Destination"))
         return next(filter(None, found), None)
 
-    def is_named_by(self, value: Any) -> bool:
-        if isinstance(value, Link):
-            kind = self.template.type_of(value.resource)
-            if kind in ("AWS::Lambda::Alias", "AWS::Lambda::Version"):
-                value = self.template.properties(value.resource).get("FunctionName")
-        if isinstance(value, str):
-            names = self.name, self.properties.get("FunctionName")
-            return any(part in names for part in value.split(":"))
-        return bool(value == Link(self.name))
+    def invoke_config(self, qualifier: str) -> Any:
+        """Each alias and version has its own, and `$LATEST`'s is not theirs."""
+        for name in filter(self.template.is_on, self.template.names_of(_INVOKE_CONFIG)):
+            config = self.template.properties(name)
+            named = config.get("Qualifier", LATEST)
+            if isinstance(named, Unknown):
+                return named
+            is_same = qualifier in (text_of(named), self.qualifier_in(named))
+            if is_same and self.qualifier_in(config.get("FunctionName")):
+                return config
+        return self.properties.get("EventInvokeConfig") if qualifier == self.published_as else None
+
+    def qualifier_in(self, value: Any, depth: int = 3) -> str | None:
+        """The alias or version of this function that `value` names; None if it names another."""
+        if isinstance(value, Link) and value.resource == self.name:
+            attribute = value.attribute.partition(".")[0]
+            return {"Alias": self.published_as, "Version": "its version"}.get(attribute, LATEST)
+        if isinstance(value, Link) and self.template.type_of(value.resource) in _QUALIFIED:
+            properties = self.template.properties(value.resource)
+            is_ours = depth and self.qualifier_in(properties.get("FunctionName"), depth - 1)
+            return text_of(properties.get("Name") or value.resource) if is_ours else None
+        parts = value.split(":") if isinstance(value, str) else []
+        for place, part in enumerate(parts):
+            if part in (self.name, self.properties.get("FunctionName")):
+                return parts[-1] if parts[place + 1 :] else LATEST
+        return None
 
 
-def functions_of(template: Template, chosen: str | None) -> list[Function]:
-    """The chosen function, or else every one that may be written in Python."""
+def python_functions(template: Template, chosen: Sequence[str] = ()) -> list[Function]:
+    """The chosen functions, or else every one that may be written in Python."""
     names = [name for kind in _FUNCTION_TYPES for name in template.names_of(kind)]
-    if chosen and chosen not in names:
-        raise ConfigurationError(
-            f"the template has no function {chosen}, only {', '.join(names) or 'none'}"
-        )
+    found = dict.fromkeys(_named(template, names, each) for each in chosen) or names
+    functions = [Function(template.with_resource_on(name), name) for name in found]
     functions = [
-        Function(template.with_resource_on(name), name) for name in ([chosen] if chosen else names)
+        each for each in functions if chosen or _may_be_python(each.properties.get("Runtime"))
     ]
-    found = [each for each in functions if chosen or _may_be_python(each.properties.get("Runtime"))]
-    if not found:
+    if not functions:
         raise ConfigurationError("the template has no Python function")
-    return found
+    return functions
+
+
+def running_the_app(functions: list[Function], project: Project) -> list[Function]:
+    """Where a function's code is not here, our variables or the same `Handler` speak for it."""
+    runs = {each: what_runs(each.template, each.name, project) for each in functions}
+    handlers = [it.properties.get("Handler") for it in functions if runs[it] is Runs.THE_APP]
+    possible = [it for it in functions if runs[it] is not Runs.SOMETHING_ELSE]
+    likely = [
+        each
+        for each in possible
+        if runs[each] in (Runs.THE_APP, Runs.NOTHING)
+        or any(name.startswith(PREFIX) for name in each.variables)
+        or each.properties.get("Handler") in (*handlers, LAMBDA_HANDLER)
+    ]
+    # A function that is wired wrongly does not speak against the others.
+    is_sure = any(runs[each] is not Runs.NOTHING for each in likely)
+    return likely if is_sure else possible or functions
+
+
+def _named(template: Template, names: list[str], wanted: str) -> str:
+    """By its logical id, its own name, or the name of its CDK construct."""
+
+    def others(name: str) -> list[Any]:
+        path = str(dig(template.metadata(name), "aws:cdk:path") or "").removesuffix("/Resource")
+        spelled = template.properties(name).get("FunctionName"), re.sub("[0-9A-F]{8}$", "", name)
+        return [*spelled, *(path.split("/", n)[-1] for n in range(path.count("/") + 1))]
+
+    found = [wanted] if wanted in names else [name for name in names if wanted in others(name)]
+    if len(found) != 1:
+        problem = "several functions named" if found else "no function"
+        raise ConfigurationError(
+            f"the template has {problem} {wanted}: use {', '.join(found or names) or 'none'}"
+        )
+    return found[0]
 
 
 def _may_be_python(runtime: Any) -> bool:

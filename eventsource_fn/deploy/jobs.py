@@ -32,7 +32,7 @@ def check_jobs(app: Manifest, function: str, triggers: list[Trigger]) -> Iterato
                 named = (
                     f"the job {job}, which the app does not have" if job else "no job of the app"
                 )
-                fix = f"remove it, or give it the Input {_input('NAME')}"
+                fix = f"remove it, or give it the Input {tick_input('NAME')}"
                 yield Finding("loss", trigger.name, f"it runs {named}, so every tick fails", fix)
         except UnresolvedError as error:
             is_certain = False
@@ -42,8 +42,13 @@ def check_jobs(app: Manifest, function: str, triggers: list[Trigger]) -> Iterato
             "loss" if is_certain else "unchecked",
             function,
             f"the job {job} has no schedule, so it never runs",
-            f"add a ScheduleV2 event with {_settings(schedule)} and the Input {_input(job)}",
+            f"add a ScheduleV2 event with {_settings(schedule)} and the Input {tick_input(job)}",
         )
+
+
+def scheduled_jobs(app: Manifest, triggers: list[Trigger]) -> list[str]:
+    jobs = (_job_of(app, each) for each in triggers if each.kind == "schedule")
+    return [job for job in jobs if job and job in app.jobs]
 
 
 def _job_of(app: Manifest, trigger: Trigger) -> str | None:
@@ -117,6 +122,6 @@ def _settings(schedule: Schedule) -> str:
     return f"ScheduleExpression: {expression}, ScheduleExpressionTimezone: {schedule.timezone}"
 
 
-def _input(job: str) -> str:
+def tick_input(job: str) -> str:
     instant = "<aws.scheduler.scheduled-time>"
     return json.dumps({"event_type": wire_name(Tick), "job": job, "scheduled_at": instant})

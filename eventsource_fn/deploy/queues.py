@@ -6,7 +6,6 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from ..brokers.aws.wire import name_of
 from ..runtimes.aws import PARTIAL_BATCH, partial_sources
 from .findings import UnresolvedError, known, number
 from .template import Link, Template, Unknown, dig, text_of
@@ -19,12 +18,9 @@ class Queue:
     """Raises `UnresolvedError` for whatever the template does not tell."""
 
     def __init__(self, template: Template, reference: Any, role: str = "its queue") -> None:
-        queues = template.names_of("AWS::SQS::Queue")
-        wanted = name_of(text_of(known(reference, role)))
-        names = [n for n in queues if wanted in (n, template.properties(n).get("QueueName"))]
-        if not names:
+        if not (name := template.find("AWS::SQS::Queue", known(reference, role), "QueueName")):
             raise UnresolvedError(f"{role}, {text_of(reference)}, is not defined in this template")
-        self.name = names[0]
+        self.name = name
         self._properties = template.properties(self.name)
 
     @property

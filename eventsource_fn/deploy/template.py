@@ -1,22 +1,14 @@
-"""Load a SAM template, and resolve what can be resolved without an account."""
+"""A SAM template, with all resolved that can be without an account."""
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import yaml
-
-from ..app.errors import ConfigurationError
-from ..app.text import one_line
-from ..codec.limits import MAX_DEPTH
-
-_MAX_BYTES = 2**20  # CloudFormation's own limit
-_MOST_VALUES = 500_000  # YAML aliases can make a small file unfold into billions.
 
 
 class Unknown(msgspec.Struct, frozen=True):
@@ -25,19 +17,28 @@ class Unknown(msgspec.Struct, frozen=True):
     why: str
 
 
-class Link(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class Link:
     """A `Ref` or `GetAtt` of a resource in this template."""
 
     resource: str
+    attribute: str = field(default="", compare=False)
 
+
+QUEUE_URL = "https://sqs/"
 
 _NO_VALUE = object()
 
 
 class Template:
     def __init__(
-        self, document: dict[str, Any], parameters: Mapping[str, Any], assumed: str | None = None
+        self,
+        document: dict[str, Any],
+        parameters: Mapping[str, Any],
+        folder: Path,
+        assumed: str | None = None,
     ) -> None:
+        self.folder = folder
         self._document = document
         self._parameters = parameters
         self._assumed = assumed
@@ -49,6 +50,31 @@ class Template:
 
     def names_of(self, kind: str) -> list[str]:
         return [name for name in self._resources if self.type_of(name) == kind]
+
+    def metadata(self, name: str) -> Any:
+        return self._resources[name].get("Metadata")
+
+    def has_connectors(self, name: str) -> bool:
+        return "Connectors" in self._resources[name] or bool(
+            self.names_of("AWS::Serverless::Connector")
+        )
+
+    def mentioning(self, names: Collection[str]) -> list[str]:
+        """The other resources that refer to any of these, under any condition."""
+        others = (name for name in self._resources if name not in names)
+        return [
+            it
+            for it in others
+            if not _references(self._resources[it].get("Properties")).isdisjoint(names)
+        ]
+
+    def find(self, kind: str, reference: Any, name_key: str) -> str | None:
+        """The resource of this kind that a link, a name or an ARN stands for."""
+        wanted = re.split("[:/]", text_of(reference))[-1]
+        return next(
+            (it for it in self.names_of(kind) if wanted in (it, self.properties(it).get(name_key))),
+            None,
+        )
 
     def type_of(self, name: str) -> str:
         return str(self._resources[name].get("Type"))
@@ -67,7 +93,11 @@ class Template:
     def with_resource_on(self, name: str) -> Template:
         """As it would be with this resource's condition true, since a parameter may make it so."""
         condition = self._resources[name].get("Condition")
-        return Template(self._document, self._parameters, condition) if condition else self
+        return (
+            Template(self._document, self._parameters, self.folder, condition)
+            if condition
+            else self
+        )
 
     def properties(self, name: str) -> dict[str, Any]:
         own = self._resources[name].get("Properties") or {}
@@ -94,8 +124,10 @@ class Template:
         match function, argument:
             case "Ref", str():
                 return self._ref(argument)
-            case ("GetAtt", str(name)) | ("GetAtt", [str(name), *_]):
-                return self._ref(name.partition(".")[0])
+            case "GetAtt", str(name):
+                return self._ref(name)
+            case "GetAtt", [str(name), *attribute]:
+                return self._ref(".".join([name, *map(str, attribute)]))
             case "Condition", str():
                 return self._condition(argument)
             case "If", [condition, then, otherwise]:
@@ -122,7 +154,7 @@ class Template:
             case "And" | "Or", list():
                 return all(values) if function == "And" else any(values)
             case "Join", [str(separator), list(parts)]:
-                return separator.join(map(text_of, parts))
+                return separator.join(map(self._spelled, parts))
             case "Split", [str(separator), str(text)]:
                 return text.split(separator)
             case "Select", [index, list(items)]:
@@ -134,9 +166,20 @@ class Template:
     def _ref(self, name: str) -> Any:
         if name == "AWS::NoValue":
             return _NO_VALUE
-        if name.partition(".")[0] in self._resources:
-            return Link(name.partition(".")[0])
+        resource, _, attribute = name.partition(".")
+        if resource in self._resources:
+            return Link(resource, attribute)
+        function, _, alias = resource.rpartition("Alias")  # the id that SAM gives an alias
+        if alias and function in self.names_of("AWS::Serverless::Function"):
+            return Link(function, "Alias")
         return self._parameters.get(name, Unknown(f"the parameter {name}"))
+
+    def _spelled(self, value: Any) -> str:
+        """In a text, a resource's id stands for its name or its ARN, but not for its URL."""
+        is_queue = isinstance(value, Link) and self.type_of(value.resource) == "AWS::SQS::Queue"
+        if is_queue and value.attribute in ("", "QueueUrl"):
+            return f"{QUEUE_URL}{value.resource}"
+        return text_of(value)
 
     def _condition(self, name: str) -> Any:
         if name == self._assumed:
@@ -160,7 +203,7 @@ class Template:
         ]
         if unknown := next((each for each in values if isinstance(each, Unknown)), None):
             return unknown
-        parts[1::2] = map(text_of, values)
+        parts[1::2] = map(self._spelled, values)
         return "".join(parts)
 
 
@@ -179,6 +222,22 @@ def dig(value: Any, *path: str) -> Any:
     return value
 
 
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _references(value: Any) -> set[str]:
+    if isinstance(value, list):
+        return set().union(*map(_references, value))
+    if not isinstance(value, dict):
+        return set()
+    name, found = _intrinsic(value), _references(list(value.values()))
+    text = str(next(iter(listed(value.get(name))), ""))
+    if name in ("Ref", "Fn::GetAtt"):
+        found.add(text.partition(".")[0])
+    return found.union(re.findall(r"\$\{(\w+)", text)) if name == "Fn::Sub" else found
+
+
 def _flat(value: Any) -> list[Any]:
     return [leaf for item in value for leaf in _flat(item)] if isinstance(value, list) else [value]
 
@@ -193,94 +252,3 @@ def _merged(shared: Any, own: Any) -> Any:
     if all(isinstance(each, dict) and not _intrinsic(each) for each in (shared, own)):
         return shared | {key: _merged(shared.get(key), item) for key, item in own.items()}
     return shared + own if isinstance(shared, list) and isinstance(own, list) else own
-
-
-class _Loader(yaml.SafeLoader):
-    pass
-
-
-def _short_form(loader: yaml.SafeLoader, tag: str, node: yaml.Node) -> dict[str, Any]:
-    value: Any
-    if isinstance(node, yaml.SequenceNode):
-        value = loader.construct_sequence(node, deep=True)
-    elif isinstance(node, yaml.MappingNode):
-        value = loader.construct_mapping(node, deep=True)
-    else:
-        value = node.value
-    return {tag if tag in ("Ref", "Condition") else f"Fn::{tag}": value}
-
-
-_Loader.add_multi_constructor("!", _short_form)
-
-
-def load_template(path: str, overrides: Sequence[str] = ()) -> Template:
-    document = _parse(path)
-    resources = dig(document, "Resources")
-    if not isinstance(resources, dict) or not resources:
-        raise ConfigurationError(f"{path} is not a SAM template: it has no Resources")
-    if odd := [name for name, each in resources.items() if not _is_resource(name, each)]:
-        raise ConfigurationError(f"{path}: cannot read the resource {one_line(str(odd[0]))}")
-    declared = document.get("Parameters")
-    declared = declared if isinstance(declared, dict) else {}
-    parameters = {
-        name: each["Default"]
-        for name, each in declared.items()
-        if dig(each, "Default") is not None and "SSM" not in str(each.get("Type"))
-    }
-    for name, has_value, value in (override.partition("=") for override in overrides):
-        if not has_value or name not in declared:
-            raise ConfigurationError(
-                f"--parameter takes KEY=VALUE; {path} has {', '.join(declared) or 'no keys'}"
-            )
-        parameters[name] = value
-    for name, value in parameters.items():
-        if "List" in str(dig(declared[name], "Type")):
-            parameters[name] = [item.strip() for item in str(value).split(",")]
-    return Template(document, parameters)
-
-
-def _is_resource(name: object, value: object) -> bool:
-    if isinstance(value, dict):
-        return isinstance(value.get("Condition", ""), str)
-    return str(name).startswith("Fn::")
-
-
-def _parse(path: str) -> Any:
-    try:
-        with Path(path).open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise ConfigurationError(f"{path} is larger than 1 MiB, CloudFormation's limit")
-        # JSON is YAML too, except for the tabs that editors indent it with.
-        is_json = data.lstrip(b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n").startswith(b"{")
-        document = json.loads(data) if is_json else yaml.load(data, _Loader)  # noqa: S506
-        _refuse_if_huge(document, path)
-    except OSError as error:
-        raise ConfigurationError(f"cannot read {path}: {error.strerror}") from None
-    except json.JSONDecodeError as error:
-        raise ConfigurationError(f"{path}, line {error.lineno}: {error.msg}") from None
-    except yaml.MarkedYAMLError as error:
-        number = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigurationError(f"{path}, line {number}: {error.problem}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise ConfigurationError(f"cannot read {path}: {str(error).splitlines()[0]}") from None
-    except RecursionError:
-        raise ConfigurationError(f"{path} is nested deeper than {MAX_DEPTH} levels") from None
-    return document
-
-
-def _refuse_if_huge(document: Any, path: str) -> None:
-    pending, seen = [(document, 0)], 0
-    while pending:
-        value, depth = pending.pop()
-        seen += 1
-        if depth > MAX_DEPTH:
-            raise RecursionError
-        if seen > _MOST_VALUES:
-            raise ConfigurationError(
-                f"the aliases of {path} unfold into over {_MOST_VALUES:,} values"
-            )
-        if isinstance(value, dict | list):
-            pending += (
-                (it, depth + 1) for it in (value.values() if isinstance(value, dict) else value)
-            )

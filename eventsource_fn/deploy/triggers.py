@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from .functions import Function
-from .template import Unknown, dig
+from .functions import LATEST, Function
+from .template import Link, Template, Unknown, dig, listed
 
 _SAM_EVENTS = {
     "SQS": "sqs",
@@ -27,6 +27,20 @@ _SAM_EVENTS = {
 _MAPPED_SERVICES = {"sqs": "sqs", "kinesis": "kinesis", "dynamodb": "dynamodb", "msk": "kafka"}
 _MAPPING_HINTS = {"Topics": "kafka", "Queues": "mq", "StartingPosition": "stream"}
 _PUSHING_SERVICES = {"s3": ("s3",), "sns": ("sns",), "events": ("rule", "schedule")}
+# They name a function in order to configure or watch it, or are read as triggers.
+_NO_CALLERS = tuple(
+    f"AWS::{name}"
+    for name in (
+        *("CloudWatch::", "CodeDeploy::", "IAM::", "ApplicationAutoScaling::", "SSM::Parameter"),
+        *(
+            "Logs::LogGroup",
+            "Logs::MetricFilter",
+            "Lambda::Permission",
+            "Lambda::EventSourceMapping",
+        ),
+        *("SQS::QueuePolicy", "SNS::TopicPolicy", "S3::BucketPolicy", "Serverless::Connector"),
+    )
+)
 
 
 class Trigger(msgspec.Struct):
@@ -39,6 +53,7 @@ class Trigger(msgspec.Struct):
     is_on: bool = True
     is_scheduler: bool = False  # EventBridge Scheduler, rather than a scheduled rule
     via_queue: bool = False  # it sends to a queue that the function reads
+    qualifier: str = LATEST  # the alias or version that it invokes
 
 
 def triggers_of(function: Function) -> list[Trigger]:
@@ -47,18 +62,57 @@ def triggers_of(function: Function) -> list[Trigger]:
     for trigger, target in _senders(function):
         if isinstance(target, Unknown):
             trigger.kind = "other"
-        elif not function.is_named_by(target):
-            if target is None or target not in queues:
-                continue
+        elif qualifier := function.qualifier_in(target):
+            trigger.qualifier = qualifier
+        elif target is not None and target in queues:
             trigger.via_queue = True
+        else:
+            continue
         found.append(trigger)
-    kinds = {trigger.kind for trigger in found if not trigger.via_queue}
+    found += list(_permitted(function, found))
+    return found + _others(function, {trigger.name for trigger in found})
+
+
+def _permitted(function: Function, found: list[Trigger]) -> Iterator[Trigger]:
+    """A permission that no known trigger accounts for stands for one that is set up elsewhere."""
+    direct = [trigger for trigger in found if not trigger.via_queue]
     for trigger in _resources(function, "AWS::Lambda::Permission", "permission"):
-        service = str(trigger.properties.get("Principal")).partition(".")[0]
-        is_elsewhere = service in _PUSHING_SERVICES and kinds.isdisjoint(_PUSHING_SERVICES[service])
-        if is_elsewhere and function.is_named_by(trigger.properties.get("FunctionName")):
-            found.append(trigger)
-    return found + [Trigger(name, "other", {}, function) for name in function.template.macros]
+        name, source = trigger.properties.get("FunctionName"), trigger.properties.get("SourceArn")
+        kinds = _PUSHING_SERVICES.get(
+            str(trigger.properties.get("Principal")).partition(".")[0], ()
+        )
+        senders = [each for each in direct if each.kind in kinds]
+        if source and "s3" not in kinds:
+            senders = [
+                it for it in senders if source in (Link(it.name), dig(it.properties, "TopicArn"))
+            ]
+        qualifier = function.qualifier_in(name)
+        if (qualifier or isinstance(name, Unknown)) and not senders:
+            trigger.kind = "permission" if kinds and qualifier else "other"
+            trigger.qualifier = qualifier or LATEST
+            yield trigger
+
+
+def _others(function: Function, understood: set[str]) -> list[Trigger]:
+    """Whatever else knows the function may invoke it."""
+    template = function.template
+    names = [
+        name
+        for name in template.mentioning(function.names)
+        if name not in understood
+        and not template.type_of(name).startswith(_NO_CALLERS)
+        and not _configures(template, name, function)
+    ]
+    names += [f"{function.name}.FunctionUrlConfig"] * ("FunctionUrlConfig" in function.properties)
+    return [Trigger(name, "other", {}, function) for name in (*names, *template.macros)]
+
+
+def _configures(template: Template, name: str, function: Function) -> bool:
+    """Another function's destination invokes this one, but its own does not."""
+    is_a_config = template.type_of(name) == "AWS::Lambda::EventInvokeConfig"
+    return is_a_config and bool(
+        function.qualifier_in(template.properties(name).get("FunctionName"))
+    )
 
 
 def _shorthand(function: Function) -> Iterator[Trigger]:
@@ -67,6 +121,7 @@ def _shorthand(function: Function) -> Iterator[Trigger]:
         name, sam_type = f"{function.name}.{key}", str(dig(event, "Type"))
         kind, properties = _SAM_EVENTS.get(sam_type, "other"), dig(event, "Properties") or {}
         trigger = Trigger(name, kind, properties, function, is_scheduler=sam_type == "ScheduleV2")
+        trigger.qualifier = function.published_as
         if kind == "sns" and (queue := dig(properties, "SqsSubscription", "QueueArn")):
             trigger.via_queue = True
             yield Trigger(name, "sqs", {"Queue": queue}, function)
@@ -76,7 +131,7 @@ def _shorthand(function: Function) -> Iterator[Trigger]:
 def _mappings(function: Function) -> Iterator[Trigger]:
     for trigger in _resources(function, "AWS::Lambda::EventSourceMapping", "other"):
         mapping = trigger.properties
-        if function.is_named_by(mapping.get("FunctionName")):
+        if function.qualifier_in(mapping.get("FunctionName")):
             mapping["Queue"] = source = mapping.get("EventSourceArn")
             hinted = next((kind for key, kind in _MAPPING_HINTS.items() if key in mapping), "sqs")
             trigger.kind = _MAPPED_SERVICES.get(function.template.service_of(source), hinted)
@@ -92,7 +147,7 @@ def _senders(function: Function) -> Iterator[tuple[Trigger, Any]]:
             rule = trigger.properties
             trigger.kind = "schedule" if "ScheduleExpression" in rule else "rule"
             trigger.is_scheduler = "Scheduler" in resource_type
-            for target in _listed(rule.get("Targets") or rule.get("Target")):
+            for target in listed(rule.get("Targets") or rule.get("Target")):
                 merged = rule | target if isinstance(target, dict) else rule
                 yield msgspec.structs.replace(trigger, properties=merged), dig(target, "Arn")
     for resource_type, kind, path, key in (
@@ -107,7 +162,7 @@ def _senders(function: Function) -> Iterator[tuple[Trigger, Any]]:
         ("AWS::Pipes::Pipe", "other", (), "Target"),
     ):
         for trigger in _resources(function, resource_type, kind):
-            for target in _listed(dig(trigger.properties, *path)):
+            for target in listed(dig(trigger.properties, *path)):
                 is_for_people = str(dig(target, "Protocol")).startswith(("email", "sms", "http"))
                 if not is_for_people:
                     yield msgspec.structs.replace(trigger, properties=target), dig(target, key)
@@ -120,7 +175,3 @@ def _resources(function: Function, resource_type: str, kind: str) -> Iterator[Tr
         yield Trigger(
             name, kind, template.properties(name), switched, function.template.is_on(name)
         )
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []

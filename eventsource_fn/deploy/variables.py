@@ -1,17 +1,18 @@
-"""Check the URLs in a function's variables."""
+"""Check a function's variables, and the resources that they name."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from ..app.manifest import Manifest
+from ..app.variables import unknown_among
 from ..brokers import DEAD_LETTER_SCHEMES, PUBLISH_SCHEMES
 from ..runtimes.host import DEAD_LETTERS, EMIT_TO
 from ..stores import SCHEMES as STORE_SCHEMES
 from ..stores import VARIABLE as DEDUPE_STORE
 from .findings import Finding, known
 from .functions import Function
-from .template import text_of
+from .template import QUEUE_URL, dig, listed, text_of
 
 URL_SCHEMES = {
     DEAD_LETTERS: DEAD_LETTER_SCHEMES,
@@ -31,3 +32,42 @@ def check_variable(app: Manifest, function: Function, name: str) -> Iterator[Fin
         yield Finding("loss", function.name, problem, fix)
     elif value and not text_of(value).startswith(starts):
         yield Finding("loss", function.name, f"the function cannot start with this {name}", fix)
+    elif "://https://" in text_of(value):
+        queue = text_of(value).partition(QUEUE_URL)[2] or "Queue"
+        problem = f"{name} holds a queue's URL where its name belongs, so every write fails"
+        yield Finding("loss", function.name, problem, f"use sqs://${{{queue}.QueueName}}")
+    elif name == DEDUPE_STORE:
+        yield from _check_table(function, text_of(value))
+    elif (
+        name == EMIT_TO
+        and not value
+        and (emitters := [it for it in app.handlers_and_jobs if it.emits])
+    ):
+        problem = f"{emitters[0].name} emits, but there is no {EMIT_TO}, so it always fails"
+        yield Finding("loss", function.name, problem, fix)
+
+
+def check_spelling(function: Function) -> Iterator[Finding]:
+    for name, nearest in unknown_among(function.variables).items():
+        problem = f"the variable {name} is none of ours, and has no effect"
+        yield Finding("loss", function.name, problem, f"name it {nearest}, or remove it")
+
+
+def _check_table(function: Function, url: str) -> Iterator[Finding]:
+    template, location = function.template, url.partition("://")[2].partition("?")[0]
+    kinds = ("DynamoDB::Table", "DynamoDB::GlobalTable", "Serverless::SimpleTable")
+    for table in filter(None, (template.find(f"AWS::{it}", location, "TableName") for it in kinds)):
+        properties = template.properties(table)
+        if "KeySchema" in properties:
+            schema = listed(known(properties["KeySchema"], "its table's key"))
+            types = {
+                dig(it, "AttributeName"): dig(it, "AttributeType")
+                for it in listed(properties.get("AttributeDefinitions"))
+            }
+            keys = [(name := dig(it, "AttributeName"), types.get(name)) for it in schema]
+        else:
+            key = properties.get("PrimaryKey") or {"Name": "id", "Type": "String"}
+            keys = [(dig(key, "Name"), text_of(dig(key, "Type"))[:1])]
+        if [tuple(known(it, "its table's key") for it in each) for each in keys] != [("id", "S")]:
+            problem = "its key is not the string `id` alone, so every dedupe claim fails"
+            yield Finding("loss", table, problem, "give it the one HASH key id, of type S")

@@ -93,7 +93,12 @@ class Call(msgspec.Struct, eq=False):
         logging.getLogger("eventsource_fn").warning(
             "cut off %s on %s %s after %.1f s; it has not been acknowledged",
             *(self.handler.name, event_type, event_id, time.monotonic() - self.started),
-            extra={"handler": self.handler.name, "event_type": event_type, "event_id": event_id},
+            extra={
+                "handler": self.handler.name,
+                "event_type": event_type,
+                "event_id": event_id,
+                "attempt": self.attempt,
+            },
         )
 
     def log_stack(self) -> None:

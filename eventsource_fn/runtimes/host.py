@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from .. import brokers
 from ..app.errors import ConfigurationError
 from ..app.text import describe, one_line
+from ..app.variables import warn_of_unknown
 from ..application import App, manifest_of
 from ..brokers.port import DeadLetterWriter
 from ..client.publisher import Publisher
@@ -46,6 +47,7 @@ class Host:
             from ..logs import configure
 
             configure(log_format)
+        warn_of_unknown()
         self.timeout = _seconds(os.environ[TIMEOUT]) if os.environ.get(TIMEOUT) else timeout
         emit_to = emit_to or os.environ.get(EMIT_TO)
         self._publisher = Publisher(emit_to) if emit_to else None

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import time
-import uuid
-from base64 import b64encode
 from collections.abc import Mapping
-from datetime import UTC, datetime
-from decimal import Decimal
 from typing import Any
 from urllib.parse import quote_plus
 
-from ..deploy.payloads import ACCOUNT, REGION, LambdaContext, Payload, arn_of, sqs_record
+from ..deploy.payloads import (
+    LambdaContext,
+    Payload,
+    base64_of,
+    dynamodb_record,
+    eventbridge_payload,
+    kinesis_record,
+    now,
+    sns_payload,
+    sqs_record,
+)
 from .bodies import Body, message_of
 
 
@@ -33,50 +38,19 @@ def sqs_event(*bodies: Body, queue: str = "queue", attempt: int = 1) -> Payload:
 
 
 def sns_event(body: Body, *, topic: str = "topic") -> Payload:
-    notification = {
-        "Type": "Notification",
-        "MessageId": str(uuid.uuid4()),
-        "TopicArn": arn_of("sns", topic),
-        "Message": message_of(body).body.decode(),
-        "Timestamp": _now(),
-        "MessageAttributes": {},
-    }
-    return {"Records": [{"EventSource": "aws:sns", "EventVersion": "1.0", "Sns": notification}]}
+    return sns_payload(message_of(body), topic)
 
 
 def eventbridge_event(
     body: Body, *, detail_type: str | None = None, source: str = "test"
 ) -> Payload:
-    message = message_of(body)
-    return {
-        "version": "0",
-        "id": str(uuid.uuid4()),
-        "detail-type": detail_type or message.headers.get("event_type", "Event"),
-        "source": source,
-        "account": ACCOUNT,
-        "time": _now(),
-        "region": REGION,
-        "resources": [],
-        "detail": json.loads(message.body),
-    }
+    return eventbridge_payload(message_of(body), detail_type, source)
 
 
 def kinesis_event(*bodies: Body, stream: str = "stream") -> Payload:
     """Sequence numbers are "1" and so on; `ordering_key` is the partition key."""
-    records = [
-        {
-            "eventSource": "aws:kinesis",
-            "eventID": f"shardId-000000000000:{number}",
-            "eventSourceARN": arn_of("kinesis", f"stream/{stream}"),
-            "kinesis": {
-                "partitionKey": message.key or str(number),
-                "sequenceNumber": str(number),
-                "data": _base64(message.body),
-            },
-        }
-        for number, message in enumerate(map(message_of, bodies), 1)
-    ]
-    return {"Records": records}
+    numbered = enumerate(map(message_of, bodies), 1)
+    return {"Records": [kinesis_record(message, stream, number) for number, message in numbered]}
 
 
 def kafka_event(*bodies: Body, topic: str = "events.stream") -> Payload:
@@ -86,8 +60,8 @@ def kafka_event(*bodies: Body, topic: str = "events.stream") -> Payload:
             "topic": topic,
             "partition": 0,
             "offset": offset,
-            "key": message.key and _base64(message.key.encode()),
-            "value": _base64(message.body),
+            "key": message.key and base64_of(message.key.encode()),
+            "value": base64_of(message.body),
             "headers": [{name: _signed(value)} for name, value in message.headers.items()],
         }
         for offset, message in enumerate(map(message_of, bodies))
@@ -103,7 +77,7 @@ def rabbitmq_event(*bodies: Body, queue: str = "queue") -> Payload:
                 "headers": {k: {"bytes": _signed(v)} for k, v in message.headers.items()},
             },
             "redelivered": False,
-            "data": _base64(message.body),
+            "data": base64_of(message.body),
         }
         for message in map(message_of, bodies)
     ]
@@ -114,7 +88,7 @@ def s3_event(*keys: str, bucket: str = "bucket", action: str = "ObjectCreated:Pu
     records = [
         {
             "eventSource": "aws:s3",
-            "eventTime": _now(),
+            "eventTime": now(),
             "eventName": action,
             "s3": {
                 "bucket": {"name": bucket},
@@ -134,51 +108,9 @@ def dynamodb_event(
     *items: Mapping[str, Any], key: str = "id", table: str = "table", action: str = "INSERT"
 ) -> Payload:
     """One change per item, each a dict of plain values. Sequence numbers are "1" and so on."""
-    image = "OldImage" if action == "REMOVE" else "NewImage"
-    records = [
-        {
-            "eventSource": "aws:dynamodb",
-            "eventID": uuid.uuid4().hex,
-            "eventName": action,
-            "eventSourceARN": arn_of("dynamodb", f"table/{table}/stream/{_now()}"),
-            "dynamodb": {
-                "Keys": {key: _typed(item[key])},
-                image: _typed(item)["M"],
-                "SequenceNumber": str(number),
-            },
-        }
-        for number, item in enumerate(items, 1)
-    ]
-    return {"Records": records}
-
-
-def _typed(value: Any) -> Payload:
-    match value:
-        case None:
-            return {"NULL": True}
-        case bool():
-            return {"BOOL": value}
-        case int() | float() | Decimal():
-            return {"N": str(value)}
-        case bytes():
-            return {"B": _base64(value)}
-        case Mapping():
-            return {"M": {name: _typed(item) for name, item in value.items()}}
-        case list():
-            return {"L": [_typed(item) for item in value]}
-        case set():
-            members = [_typed(item).popitem() for item in sorted(value)]
-            return {f"{members[0][0]}S": [text for _, text in members]}
-    return {"S": str(value)}
-
-
-def _base64(data: bytes) -> str:
-    return b64encode(data).decode()
+    numbered = enumerate(items, 1)
+    return {"Records": [dynamodb_record(item, key, table, action, n) for n, item in numbered]}
 
 
 def _signed(text: str) -> list[int]:
     return memoryview(text.encode()).cast("b").tolist()
-
-
-def _now() -> str:
-    return f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"

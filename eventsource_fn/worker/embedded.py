@@ -51,6 +51,7 @@ class Worker:
         grace: float = 25.0,
         drain: bool = False,
         retention: str | timedelta | None = None,
+        no_jobs: bool = False,
         health: str | None = None,
     ) -> None:
         require_a_server(url)
@@ -71,6 +72,7 @@ class Worker:
             drain=drain,
             retention=None if retention is None else seconds_in(retention, "retention"),
             is_probed=health is not None,
+            fires_jobs=not no_jobs,
         )
         self._watched: Watched | None = None
         self._address = health

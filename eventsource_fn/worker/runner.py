@@ -45,8 +45,9 @@ log = logging.getLogger("eventsource_fn")
 
 TICKS = Source(system="schedule", name="schedule", retry_in_place=True, logs_failures=True)
 
-# In seconds. A client's own timeouts end any request to a broker well within the second.
-_LONGEST_BLOCK, _LONGEST_FETCH = 10.0, 300.0
+_LONGEST_BLOCK = 10.0
+_LONGEST_BLOCK_AT_THE_START = 300.0  # A lifespan may well load a large file.
+_LONGEST_FETCH = 300.0  # A client's own timeouts end any request long before.
 
 # Gives the next messages to publish, once there are some, and none when there will be no more.
 Feed = Callable[[], Awaitable[list[Message]]]
@@ -113,10 +114,11 @@ class Runner:
 
     def health(self) -> Health:
         """Safe to call from another thread. No outage is a reason to restart."""
+        most = _LONGEST_BLOCK if self._phase is READY else _LONGEST_BLOCK_AT_THE_START
+        if (blocked_for := self._monitor.blocked_for) > most:
+            return Health(False, False, f"the event loop has been blocked for {blocked_for:.0f} s")
         if self._phase is not READY:
             return self._phase
-        if (blocked_for := self._monitor.blocked_for) > _LONGEST_BLOCK:
-            return Health(False, False, f"the event loop has been blocked for {blocked_for:.0f} s")
         if self._service.has_failed:
             return Health(False, False, "the app has failed")
         if self._service.watchdog.is_out_of_threads:
@@ -140,6 +142,7 @@ class Runner:
             if self._store:
                 service.own(self._store.close)
             service.own(self._leave)
+            service.tasks.start(self._monitor.run(service.watchdog.handler_of))
             if not await self._connect(self.consumer.subscribe):
                 return
             if self.dlq in self.consumer.source.name.split(","):
@@ -152,10 +155,11 @@ class Runner:
                     return
             publish = self._emit_target()
             service.tasks.start(self._pump.keep_renewing())
-            await service.start(self.manifest, self._store)
+            if not await self._unless_stopped(service.start(self.manifest, self._store)):
+                return await service.raise_failure()
             intake = self._intake(publish)
             # On Kafka this can take as long as a rebalance.
-            if await self._unless_stopped(self.consumer.join):
+            if await self._unless_stopped(self._pump.until_it_works(self.consumer.join)):
                 self._phase = READY
                 self._observer.started(self)
             await self._send(batches(messages))
@@ -214,13 +218,13 @@ class Runner:
 
     async def _connect(self, step: Callable[[], Awaitable[object]]) -> bool:
         if self.options.is_probed:
-            return await self._unless_stopped(step)
+            return await self._unless_stopped(self._pump.until_it_works(step))
         await step()
         return True
 
-    async def _unless_stopped(self, step: Callable[[], Awaitable[object]]) -> bool:
-        """Try it until it works. False if the worker was stopped first."""
-        trying = asyncio.create_task(self._pump.until_it_works(step))
+    async def _unless_stopped(self, step: Awaitable[object]) -> bool:
+        """False if the worker was stopped first."""
+        trying = asyncio.ensure_future(step)
         try:
             while not trying.done() and not self._stopping.is_set():
                 await asyncio.wait([trying], timeout=0.1)
@@ -233,7 +237,6 @@ class Runner:
     async def _work(self, intake: Intake) -> None:
         pump, service, publish = self._pump, self._service, intake.outlets.publish
         consuming = service.tasks.start(self._consume(intake))
-        service.tasks.start(self._monitor.run(service.watchdog.handler_of))
         self._start_chores(intake)
         service.tasks.start(pump.keep_acking())
         fire, announce = functools.partial(self._fire, publish), self._observer.next_due

@@ -17,7 +17,7 @@ spec:
               path: /health
           env:
             - name: EVENTSOURCE_FN_TIMEOUT
-              value: "30" # The Kafka broker's dispatcher waits no longer by default.
+              value: "60" # As timeoutSeconds. The Kafka broker's dispatcher waits for up to 600 s.
             - name: EVENTSOURCE_FN_EMIT_TO
               valueFrom:
                 secretKeyRef: { name: orders, key: emit-to }

@@ -92,6 +92,7 @@ def test_anything_else_is_refused_by_name(body, cause, headers):
         (b"\x1b\x03", "br", "declared as br"),
         (b"\x1b\x03", "bz2_codec", "declared as bz2_codec"),
     ],
+    ids=range(3),
 )
 def test_a_wrong_declaration_is_named(body, encoding, cause):
     assert cause in outcome(body, {"content-encoding": encoding})

@@ -191,7 +191,7 @@ def is_alive(pid):
     return False
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGHUP, signal.SIGKILL])
 async def test_processes_are_restarted_and_end_with_their_supervisor(make_bus, tmp_path, ending):
     bus, flags = make_bus("redis"), ("--processes", "2", "--pending-idle-ms", "500")
     with worker(bus, tmp_path, *flags, CRASHED=str(tmp_path / "crashed")) as running:
@@ -203,10 +203,11 @@ async def test_processes_are_restarted_and_end_with_their_supervisor(make_bus, t
         await until(lambda: running.probes() == (200, 200))
         pids = [each["process"] for each in running.records("is consuming")]
         assert sum(map(is_alive, pids)) == 2
+        running.process.send_signal(signal.SIGUSR1)
         running.process.send_signal(ending)
         await until(lambda: running.process.poll() is not None and not any(map(is_alive, pids)))
         assert len(running.records("has ended by signal 9")) == 1
-        if ending == signal.SIGTERM:
+        if ending == signal.SIGHUP:
             assert (running.process.returncode, len(running.records("stopped"))) == (0, 2)
 
 
@@ -225,3 +226,9 @@ async def test_the_manuals_fastapi_app_publishes_consumes_and_stops(make_bus, tm
     assert "Traceback" not in text
     found = json.loads(cli("status", *bus.flags, "--group", "orders", "--json").out)
     assert (found["backlog"], found["in_hand"], found["workers"]) == (0, 0, 0)
+
+
+async def test_a_worker_whose_lifespan_hangs_can_be_stopped(make_bus, tmp_path):
+    with worker(make_bus("redis"), tmp_path, GATE=str(tmp_path / "never")) as running:
+        await until(lambda: running.records("entering"))
+        assert await running.stop() == 0

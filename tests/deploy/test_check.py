@@ -1,3 +1,4 @@
+import contextlib
 import json
 import subprocess
 import sys
@@ -8,17 +9,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samtranslator.translator.transform import transform
 
-from eventsource_fn import App
+from eventsource_fn import App, Context
 from eventsource_fn.app.schedules import Schedule
 from eventsource_fn.application import manifest_of
 from eventsource_fn.deploy.checks import check_template
 from eventsource_fn.deploy.cron import from_aws, to_aws
-from eventsource_fn.deploy.template import load_template
+from eventsource_fn.deploy.project import Entry, Project, Settings
+from eventsource_fn.deploy.template_file import load_template
+from examples.orders import OrderPlaced
 from examples.orders import app as example
 from tests.support import ROOT
 from tests.support.command import cli, one_error_line
 
-TEMPLATE = (ROOT / "template.yaml").read_text()
+TEMPLATE = (ROOT / "tests/deploy/by_hand.yaml").read_text()
 PARTIAL = "      FunctionResponseTypes: [ReportBatchItemFailures]\n"
 
 
@@ -28,11 +31,13 @@ def edited(*, after="", old, new=""):
     return head + marker + tail.replace(old, new, 1)
 
 
-def findings(tmp_path, text, app=example, parameters=()):
+def findings(tmp_path, text, app=example, parameters=(), chosen=()):
     (tmp_path / "template").write_text(text)
-    return check_template(
-        manifest_of(app), load_template(str(tmp_path / "template"), parameters), None
-    )[0]
+    project = Project(manifest_of(app), Entry("", "examples.orders", "app"), Settings())
+    with contextlib.chdir(ROOT):
+        return check_template(
+            project, load_template(str(tmp_path / "template"), parameters), chosen
+        )[0]
 
 
 def test_the_translated_template_passes_cfn_lint(tmp_path):
@@ -57,11 +62,25 @@ def test_the_translated_template_passes_cfn_lint(tmp_path):
 
 
 def test_check_passes_the_template():
-    done = cli("check", "examples/orders.py", "--template", "template.yaml")
-    assert done.out == "6 triggers in template.yaml: no setting that would lose an event\n"
+    done = cli("check", "examples/orders.py", "--template", "tests/deploy/by_hand.yaml", "--strict")
+    assert done.out.startswith("6 triggers in")
+    assert done.out.endswith("by_hand.yaml: no setting that would lose an event\n")
 
 
 LOSSY = [
+    (edited(old="OrdersDlq.QueueName}", new="OrdersDlq}"), "OrdersFunction", "a queue's URL"),
+    (edited(old="FN_EMIT_TO", new="FN_EMITTO"), "OrdersFunction", "name it EVENTSOURCE_FN_EMIT_TO"),
+    (edited(old="EVENTSOURCE_FN_EMIT_TO", new="OTHER"), "OrdersFunction", "charge_card emits"),
+    (edited(old=", order.paid]", new="]"), "OrdersFunction.Bus", "lets order.paid through"),
+    (edited(old="Timeout: 30", new="Timeout: 9"), "OrdersFunction", "charge_card may take 10 s"),
+    (edited(old="handler.handler", new="handler.main"), "OrdersFunction", "handler.main, is no"),
+    (edited(old="handler.handler", new="main.handler"), "OrdersFunction", "main.handler, is no"),
+    (edited(old=", events:PutEvents", new=""), "OrdersFunction", "lacks events:PutEvents"),
+    (
+        edited(old="GetAtt OrdersBus.", new="GetAtt OrdersDlq."),
+        "OrdersFunction",
+        "allow events:Put",
+    ),
     (
         edited(old="!Sub sqs://${OrdersDlq.QueueName}", new="!Ref OrdersDlq"),
         "OrdersFunction",
@@ -182,7 +201,7 @@ Resources:
 
 
 def test_globals_parameters_and_what_cannot_be_resolved(tmp_path):
-    def summary(*parameters):
+    def found(*parameters):
         return {
             (it.level, it.resource) for it in findings(tmp_path, SHORTHAND, App("a"), parameters)
         }
@@ -193,9 +212,9 @@ def test_globals_parameters_and_what_cannot_be_resolved(tmp_path):
         ("loss", "Fn.Topic"),
         ("loss", "Fn"),
     }
-    assert summary() == always | {("unchecked", "Fn.Own")}
-    assert summary("Receives=5") == always
-    assert summary("Receives=5", "Seconds=11") == always | {("loss", "Queue")}
+    assert found() == always | {("unchecked", "Fn.Own")}
+    assert found("Receives=5") == always
+    assert found("Receives=5", "Seconds=11") == always | {("loss", "Queue")}
 
 
 PLAIN = """
@@ -254,6 +273,7 @@ def test_unchecked_is_never_reported_as_fine(tmp_path):
     out = cli("check", "examples/orders.py", "--template", tmp_path / "t").out
     assert "unchecked QueueMapping: maxReceiveCount comes from an Fn::ImportValue" in out
     assert out.endswith("0 would lose events, 1 unchecked\n")
+    cli("check", "examples/orders.py", "--template", tmp_path / "t", "--strict", status=1)
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))
@@ -310,3 +330,141 @@ def test_the_suggested_expression_always_matches(parts):
         assert parts[4] != "*"
     else:
         assert from_aws(expression) == fields
+
+
+ALIAS = "  Live: {Type: 'AWS::Lambda::Alias', Properties: {FunctionName: !Ref Fn, Name: live}}\n"
+PUBLISHED = PLAIN.replace(
+    '"AWS::Lambda::Function"}', '"AWS::Serverless::Function", Properties: {AutoPublishAlias: live}}'
+)
+
+
+def summary(tmp_path, text, app=None, **options):
+    return {(it.level, it.resource) for it in findings(tmp_path, text, app or App("a"), **options)}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "!Ref Live",
+        "!GetAtt Live.AliasArn",
+        "!Ref Fn.Alias",
+        "!Ref FnAliaslive",
+        "!Sub '${Fn.Arn}:live'",
+    ],
+)
+def test_a_mapping_to_an_alias_is_checked(tmp_path, name):
+    variables = "Environment: {Variables: {EVENTSOURCE_FN_PARTIAL_BATCH: sqs}}, AutoP"
+    text = PUBLISHED.replace("AutoP", variables).replace("!Ref Fn, EventS", f"{name}, EventS")
+    assert summary(tmp_path, text + ALIAS) == {("loss", "Map")}
+
+
+@pytest.mark.parametrize(
+    ("qualifier", "expected"), [("$LATEST", {("loss", "Fn")}), ("live", set())]
+)
+def test_an_alias_needs_a_destination_of_its_own(tmp_path, qualifier, expected):
+    text = PLAIN.replace("    Condition: Never\n", "").replace(
+        "Fn, Dest", f"Fn, Qualifier: {qualifier}, Dest"
+    )
+    rule = "  X: {Type: 'AWS::Events::Rule', Properties: {Targets: [{Arn: !Ref Live, DeadLetterConfig: {Arn: x}}]}}"
+    assert summary(tmp_path, text + ALIAS + rule) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "properties"),
+    [
+        (
+            "Events::Rule",
+            "Targets: [{Arn: !GetAtt Q.Arn, DeadLetterConfig: {Arn: x}, InputPath: $.detail}]",
+        ),
+        ("Lambda::Permission", "FunctionName: !Ref Fn, Principal: iot.amazonaws.com"),
+        ("Lambda::Permission", "FunctionName: !Ref Live, Principal: '123456789012'"),
+        ("Logs::SubscriptionFilter", "DestinationArn: !GetAtt Fn.Arn"),
+        ("Lambda::Url", "TargetFunctionArn: !Ref Live"),
+        ("StepFunctions::StateMachine", "DefinitionString: !Sub 'call ${Fn.Arn}'"),
+    ],
+)
+def test_whatever_else_can_invoke_the_function_is_unchecked(tmp_path, kind, properties):
+    text = f"{PLAIN}{ALIAS}  X: {{Type: 'AWS::{kind}', Properties: {{{properties}}}}}"
+    assert summary(tmp_path, text) == {("unchecked", "X")}
+
+
+def with_receipts():
+    app = App("a")
+
+    @app.handler(dedupe=True, emits=())
+    def send(event: OrderPlaced, ctx: Context): ...
+
+    return app
+
+
+@pytest.mark.parametrize(
+    ("policies", "key", "expected"),
+    [
+        ("Policies: [DynamoDBCrudPolicy: {TableName: !Ref T}]", "id", set()),
+        ("Policies: AmazonDynamoDBFullAccess", "pk", {("loss", "T")}),
+        ("Policies: [DynamoDBWritePolicy: {TableName: !Ref T}]", "id", {("loss", "Fn")}),
+        ("Policies: [DynamoDBCrudPolicy: {TableName: other}]", "id", {("loss", "Fn")}),
+        ("Policies: [OurOwnPolicy]", "id", {("unchecked", "Fn")}),
+        ("Role: 'arn:aws:iam::1:role/r'", "id", {("unchecked", "Fn")}),
+        ("Role: !GetAtt R.Arn", "id", set()),
+    ],
+)
+def test_the_dedupe_table_and_the_right_to_use_it(tmp_path, policies, key, expected):
+    variables = "Environment: {Variables: {EVENTSOURCE_FN_DEDUPE_STORE: !Sub 'dynamodb://${T}'}}"
+    text = PUBLISHED.replace("AutoPublishAlias: live", f"{variables}, {policies}") + (
+        f"  T: {{Type: 'AWS::Serverless::SimpleTable', Properties: {{PrimaryKey: {{Name: {key}, Type: String}}}}}}\n"
+        "  R: {Type: 'AWS::IAM::Role'}\n"
+        "  P: {Type: 'AWS::IAM::Policy', Properties: {Roles: [!Ref R], PolicyDocument: "
+        "{Statement: {Effect: Allow, Action: 'dynamodb:*Item', Resource: '*'}}}}"
+    )
+    assert summary(tmp_path, text, with_receipts()) == expected
+
+
+OTHERS = """
+  Nightly1A2B3C4D:
+    Type: AWS::Serverless::Function
+    Metadata: {"aws:cdk:path": Shop/Nightly/Resource}
+    Properties:
+      CodeUri: runtimes/aws-lambda
+      Handler: handler.handler
+      DeadLetterQueue: {TargetArn: !GetAtt OrdersDlq.Arn}
+      Environment: {Variables: {EVENTSOURCE_FN_EMIT_TO: "redis://bus"}}
+      Timeout: 30
+      Events:
+{job}
+  Unrelated:
+    Type: AWS::Serverless::Function
+    Properties: {CodeUri: tests/support, Handler: proxy.Proxy, Events: {Files: {Type: S3}}}
+  CdkHelper:
+    Type: AWS::Lambda::Function
+    Properties: {Handler: index.handler, Runtime: python3.13, Code: {ZipFile: "def handler(): 0"}}
+Outputs:
+"""
+
+
+def test_functions_are_matched_by_their_handlers_and_a_job_may_be_on_any(tmp_path):
+    job = TEMPLATE[TEMPLATE.index("        ReleaseStock:") : TEMPLATE.index("  # Written out")]
+    text = TEMPLATE.replace(job, "").replace("\nOutputs:\n", OTHERS.replace("{job}", job))
+    assert summary(tmp_path, text, example) == set()
+    assert summary(tmp_path, text, example, chosen=["Nightly", "OrdersFunction"]) == set()
+    both = summary(
+        tmp_path,
+        text.replace("Timeout: 30", "Timeout: 31", 1),
+        example,
+        chosen=["OrdersFunction", "Shop/Nightly"],
+    )
+    assert both == {("loss", "OrdersQueue")}
+    assert ("unchecked", "Unrelated") in summary(tmp_path, text, example, chosen=["Unrelated"])
+
+
+@pytest.mark.parametrize("command", [["check"], ["run-local", "--events", "events.jsonl"]])
+def test_an_app_gets_the_templates_variables_unless_the_shell_has_them(tmp_path, command):
+    source = (ROOT / "examples/orders.py").read_text()
+    (tmp_path / "orders.py").write_text(f"{source}\nimport os\nprint('table', os.environ['TABLE'])")
+    (tmp_path / "events.jsonl").write_text("")
+    (tmp_path / "t").write_text(
+        edited(old="Variables:\n", new="Variables:\n          TABLE: !Ref DedupeTable\n")
+    )
+    for shell, seen in (({}, "DedupeTable"), ({"TABLE": "mine"}, "mine")):
+        done = cli(*command, "orders.py", "--template", "t", cwd=tmp_path, env=shell)
+        assert f"table {seen}" in done.out

@@ -1,15 +1,17 @@
 import json
 
+import pytest
+
 from tests.support import ROOT
 from tests.support.command import cli, records
 
-TEMPLATE = (ROOT / "template.yaml").read_text()
+TEMPLATE = (ROOT / "tests/deploy/by_hand.yaml").read_text()
 PARTIAL_FLAG = "      FunctionResponseTypes: [ReportBatchItemFailures]\n"
 NO_VARIABLE = ("EVENTSOURCE_FN_PARTIAL_BATCH", "UNUSED_1")
 NO_DEAD_LETTERS = ("EVENTSOURCE_FN_DEAD_LETTERS", "UNUSED_2")
 
 
-def play(tmp_path, *edits, app="examples/orders.py", events=None, status=0):
+def play(tmp_path, *edits, app="examples/orders.py", events=None, status=0, trigger="sqs"):
     """Each event's outcomes, by its id."""
     text = TEMPLATE
     for old, new in edits:
@@ -21,14 +23,14 @@ def play(tmp_path, *edits, app="examples/orders.py", events=None, status=0):
         if events
         else (ROOT / "examples/orders.jsonl").read_text()
     )
-    flags = ("--template", tmp_path / "t.yaml", "--events", "-", "--json")
+    flags = ("--template", tmp_path / "t.yaml", "--events", "-", "--json", "--trigger", trigger)
     outcomes = {}
     for each in records(cli("run-local", app, *flags, input=data.encode(), status=status))[:-1]:
         outcomes.setdefault(each["event_id"], []).append(each["outcome"])
     return outcomes
 
 
-def test_the_shipped_template_loses_nothing(tmp_path):
+def test_a_sound_template_loses_nothing(tmp_path):
     assert play(tmp_path) == {
         "e-1": ["acked"],
         "e-2": ["retry", "acked"],
@@ -85,3 +87,63 @@ def test_the_timeout_the_variables_and_fifo_order_come_from_the_template(tmp_pat
         ("b1", ["acked"]),
         ("a2", ["acked"]),
     ]
+
+
+def last_of(outcomes):
+    return {name: each[-1] for name, each in outcomes.items()}
+
+
+@pytest.mark.parametrize(
+    ("edit", "status", "bad"),
+    [
+        (("", ""), 0, "dead_lettered"),
+        (("Destination: !GetAtt FailedBatches", "Destination: !GetAtt OrdersDlq"), 1, "lost"),
+        (("MaximumRetryAttempts: 10", "MaximumRetryAttempts: -1"), 1, "lost"),
+    ],
+)
+def test_a_stream_is_bisected_and_retried_and_then_goes_to_its_destination(
+    tmp_path, edit, status, bad
+):
+    events = [
+        {"event_type": "Order", "event_id": f"e-{n}", "fails": 99 * (n == 2)} for n in range(6)
+    ]
+    flags = {"app": "tests.support.on_call_app", "events": events, "trigger": "kinesis"}
+    unrelated = "CodeUri: runtimes/aws-lambda", "CodeUri: s3://bucket/key"
+    outcomes = play(tmp_path, NO_DEAD_LETTERS, unrelated, edit, **flags, status=status)
+    assert last_of(outcomes) == {f"e-{n}": "acked" for n in range(6)} | {"e-2": bad}
+    assert (len(outcomes["e-0"]), len(outcomes["e-2"])) == (1, 13)
+
+
+def test_a_dynamodb_stream_gets_each_event_as_an_item(tmp_path):
+    (tmp_path / "sync.py").write_text(
+        "from eventsource_fn import App\n"
+        "from eventsource_fn.runtimes.aws import DynamoDBChange\n"
+        "app = App('sync')\n"
+        "@app.handler\n"
+        "def sync(change: DynamoDBChange):\n"
+        "    assert change.new_image['total'] > 1\n"
+    )
+    stream = (
+        "EventSourceArn: !Ref KinesisStreamArn",
+        "EventSourceArn: !GetAtt DedupeTable.StreamArn",
+    )
+    edits = stream, ("sqs,kinesis,kafka", "dynamodb"), NO_DEAD_LETTERS
+    flags = {
+        "app": tmp_path / "sync.py",
+        "events": [{"total": 1.5}, {"total": 0}],
+        "trigger": "dynamodb",
+    }
+    assert list(last_of(play(tmp_path, *edits, **flags)).values()) == ["acked", "dead_lettered"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "status", "bad"),
+    [(("", ""), 0, "dead_lettered"), (("OnFailure:", "OnSuccess:"), 1, "lost")],
+)
+def test_an_asynchronous_invocation_is_retried_twice(tmp_path, edit, status, bad):
+    outcomes = play(tmp_path, edit, trigger="OrdersFunction.Bus", status=status)
+    assert (outcomes["e-1"], outcomes["e-3"], outcomes["e-4"]) == (
+        ["acked"],
+        ["retry", "retry", bad],
+        ["dead_lettered"],
+    )

@@ -1,6 +1,7 @@
 import inspect
 import json
 import runpy
+import types
 import typing
 from datetime import UTC, datetime, timedelta
 
@@ -126,3 +127,20 @@ def test_the_timer_fires_each_tick_once_even_when_it_wakes_early(cron, zone, sta
         expected.append(tick)
     assert expected
     assert list(filter(None, fired)) == expected
+
+
+@pytest.mark.parametrize(("lock", "waits"), [(600, (19, 20)), (7, (3, 5)), (1, (-9, 0))])
+async def test_service_bus_waits_out_the_backoff_within_its_lock(monkeypatch, lock, waits):
+    slept = []
+
+    async def sleep(seconds):
+        slept.append(seconds)
+
+    monkeypatch.setattr("eventsource_fn.runtimes.azure.asyncio", types.SimpleNamespace(sleep=sleep))
+    until = f"{datetime.now(UTC) + timedelta(seconds=lock):%Y-%m-%dT%H:%M:%SZ}"
+    facts = {"DeliveryCount": "2", "UserProperties": {}, "LockedUntil": until}
+    with pytest.raises(HandlerDispatchError):
+        await Azure(make_app(retry_delay=10)).call(
+            "service_bus_q", func.meta.Datum(body("e", fails=9), "bytes"), **facts
+        )
+    assert waits[0] <= slept[0] <= waits[1]

@@ -1,10 +1,11 @@
-"""What `sam build` makes, under AWS's own runtime client, fed from a moto queue."""
+"""From an empty folder to a zip, which runs under AWS's runtime client, fed from moto."""
 
 import asyncio
 import http.server
 import json
 import os
 import queue
+import shutil
 import subprocess
 import sys
 import threading
@@ -18,16 +19,37 @@ from eventsource_fn.deploy.payloads import sqs_record
 from tests.support import ROOT, missing
 from tests.support.buses import SqsBus
 from tests.support.servers import HOST
+from tests.support.tools import run
+
+FAILING = """
+@app.handler
+def charge_card(event: OrderPlaced) -> None:
+    if event.order_id == "poison":
+        raise ConnectionError("the bank did not answer")
+"""
+# What Lambda's runtime has: its client, and boto3.
+IN_THE_RUNTIME = (
+    *("awslambdaric", "runtime_client", "simplejson", "snapshot_restore"),
+    *("boto3", "botocore", "dateutil", "jmespath", "s3transfer", "six", "urllib3"),
+)
 
 
 @pytest.fixture(scope="module")
 def artifact(tmp_path_factory):
-    """By the Makefile that `sam build` runs, with this machine's wheels for Lambda's."""
-    folder = tmp_path_factory.mktemp("artifact")
-    settings = [f"ARTIFACTS_DIR={folder}", f"PYTHON={sys.executable}", "LAMBDA_WHEELS="]
-    command = ["make", "-f", "runtimes/aws-lambda/Makefile", "build-OrdersFunction", *settings]
-    subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
-    return folder
+    """With this package installed from a wheel, in an environment that has nothing else."""
+    home, version = tmp_path_factory.mktemp("newcomer"), f"3.{sys.version_info.minor}"
+    pip, program = (sys.executable, "-m", "pip"), home / "env/bin/eventsource-fn"
+    run(*pip, "wheel", "--no-deps", "--wheel-dir", home, ROOT)
+    run(sys.executable, "-m", "venv", home / "env")
+    run(*pip, "--python", home / "env/bin/python", "install", "--no-compile", *home.glob("*.whl"))
+    run(program, "init", project := home / "shop")
+    with (project / "app.py").open("a") as file:
+        file.write(FAILING)
+    run(program, "generate", "app.py", "--target", "sam", "--output", "template.yaml", cwd=project)
+    run(program, "check", "app.py", "--template", "template.yaml", "--strict", cwd=project)
+    run(program, "build", "app.py", "--output", "f.zip", "--python-version", version, cwd=project)
+    shutil.unpack_archive(project / "f.zip", home / "task")
+    return home / "task"
 
 
 class RuntimeApi(http.server.BaseHTTPRequestHandler):
@@ -60,10 +82,9 @@ def function(artifact, moto, tmp_path):
         import awslambdaric
     except ImportError:
         missing("awslambdaric")
-    # The runtime client, but no other package of this environment.
     site = os.path.dirname(awslambdaric.__path__[0])
     for name in os.listdir(site):
-        if name.startswith(("awslambdaric", "runtime_client", "simplejson", "snapshot_restore")):
+        if name.startswith(IN_THE_RUNTIME):
             (tmp_path / name).symlink_to(os.path.join(site, name))
     server = http.server.ThreadingHTTPServer((HOST, 0), RuntimeApi)
     server.events, server.answers = queue.Queue(), queue.Queue()
@@ -92,15 +113,8 @@ def function(artifact, moto, tmp_path):
 def test_a_poison_message_ends_in_the_dlq_and_its_neighbours_run_once(function):
     invoke, source, emitted = function
     sqs = boto3.client("sqs")
-    for name, card in (("a", "tok_visa"), ("poison", "tok_bank_down"), ("b", "tok_visa")):
-        event = {
-            "event_type": "OrderPlaced",
-            "event_id": name,
-            "order_id": name,
-            "sku": "MUG",
-            "total": 1,
-            "card": card,
-        }
+    for name in ("a", "poison", "b"):
+        event = {"event_type": "OrderPlaced", "event_id": name, "order_id": name, "total": 1}
         sqs.send_message(QueueUrl=source.queue_url, MessageBody=json.dumps(event))
     errors = []
     while messages := source.receive():
@@ -129,4 +143,5 @@ def test_a_poison_message_ends_in_the_dlq_and_its_neighbours_run_once(function):
     assert "charge_card: ConnectionError: the bank did not answer" in errors[0]["errorMessage"]
     (letter,) = asyncio.run(source.dead_letters())
     assert (letter.event_id, letter.error_type, letter.attempts) == ("poison", "ConnectionError", 4)
-    assert sorted(json.loads(each["Body"])["order_id"] for each in emitted.receive()) == ["a", "b"]
+    accepted = [json.loads(each["Body"])["order_id"] for each in emitted.receive()]
+    assert sorted(accepted) == ["a", "b"] + ["poison"] * 4  # Its other handler succeeds each time.

@@ -115,3 +115,9 @@ def test_the_lifespan_is_entered_in_the_init_phase_unless_that_is_snapshotted(
     assert len(entries) == at_init
     assert handler(sqs_event(Order()), lambda_context()) == {"batchItemFailures": []}
     assert len(entries) == in_all
+
+
+def test_a_misspelt_variable_of_ours_is_logged_at_the_start(monkeypatch, caplog):
+    monkeypatch.setenv("EVENTSOURCE_FN_DEADLETTERS", "sqs://dlq")
+    lambda_handler(App("orders"))
+    assert "is EVENTSOURCE_FN_DEAD_LETTERS meant?" in caplog.text

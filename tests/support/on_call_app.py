@@ -18,6 +18,7 @@ logging.getLogger("shop").warning("while importing")
 
 @asynccontextmanager
 async def lifespan():
+    logging.getLogger("shop").info("entering")
     while (gate := os.environ.get("GATE")) and not Path(gate).exists():
         await asyncio.sleep(0.02)
     yield

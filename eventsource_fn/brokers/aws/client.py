@@ -8,6 +8,7 @@ from typing import Any
 
 import boto3
 from botocore.config import Config
+from botocore.exceptions import ClientError
 
 from ...app.errors import BrokerError, ConfigurationError
 from ...app.policy import backoff
@@ -33,15 +34,34 @@ class Client:
         self._client: Any = None
         self._lock = asyncio.Lock()
 
-    @property
-    def region(self) -> str:
-        return str(self._client.meta.region_name)
-
-    async def call(self, operation: str, **parameters: Any) -> Any:
+    async def meta(self) -> Any:
+        """With its `region_name` and `endpoint_url`."""
         async with self._lock:
             if self._client is None:
                 self._client = await in_thread(self._make)
+        return self._client.meta
+
+    async def call(self, operation: str, **parameters: Any) -> Any:
+        await self.meta()
         return await in_thread(lambda: getattr(self._client, operation)(**parameters))
+
+    async def probe(self, operation: str, **parameters: Any) -> Any:
+        """None if the role may not ask, as with SAM's policies for sending, which allow no more."""
+        try:
+            return await self.call(operation, **parameters)
+        except ClientError as error:
+            # SQS gives one answer for a queue that is missing and for one that is off limits.
+            if "AccessDenied" in str(error) or "do not have access" in str(error):
+                return None
+            raise
+
+    async def caller(self) -> list[str]:
+        """The parts of our own ARN. Asking for it needs no permission."""
+        sts = Client("sts", self._address, *self._address.options)
+        try:
+            return str((await sts.call("get_caller_identity"))["Arn"]).split(":")
+        finally:
+            sts.close()
 
     async def send_all(
         self, operation: str, key: str, entries: Sequence[Entry], ordered: bool, **target: str

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from collections.abc import Sequence
 
@@ -27,15 +28,17 @@ class SnsSender(_Fanout):
         self.client = Client("sns", settings.address)
         self.destination = settings.address.location
         self._arn = self.destination if self.destination.startswith("arn:") else None
+        self._looking = asyncio.Lock()
 
     async def connect(self) -> None:
-        if not self._arn:
-            # Asking who we are needs no permission, unlike listing topics.
-            sts = Client("sts", self._address)
-            with self._address.failing_to("find"):
-                caller = (await sts.call("get_caller_identity"))["Arn"].split(":")
-            self._arn = f"arn:{caller[1]}:sns:{sts.region}:{caller[4]}:{self.destination}"
-            sts.close()
+        async with self._looking:
+            if not self._arn:
+                with self._address.failing_to("find"):
+                    caller, region = (
+                        await self.client.caller(),
+                        (await self.client.meta()).region_name,
+                    )
+                self._arn = f"arn:{caller[1]}:sns:{region}:{caller[4]}:{self.destination}"
 
     async def send(self, messages: Sequence[Message]) -> None:
         await self.connect()
@@ -60,14 +63,16 @@ class EventBridgeSender(_Fanout):
         self._address = settings.address
         self.client = Client("events", settings.address, "source")
         self.destination = settings.address.location
-        self._exists = False
+        self._has_looked = False
+        self._looking = asyncio.Lock()
 
     async def connect(self) -> None:
         # PutEvents answers 200 for a bus that does not exist, and drops the events.
-        if not self._exists:
-            with self._address.failing_to("find"):
-                await self.client.call("describe_event_bus", Name=self.destination)
-            self._exists = True
+        async with self._looking:
+            if not self._has_looked:
+                with self._address.failing_to("find"):
+                    await self.client.probe("describe_event_bus", Name=self.destination)
+                self._has_looked = True
 
     async def send(self, messages: Sequence[Message]) -> None:
         await self.connect()

@@ -30,6 +30,7 @@ class SqsSender(Sender, DeadLetterWriter):
         self.queues = settings.sources or (settings.address.location,)
         self.destination = self.queues[0]
         self._urls: dict[str, str] = {}
+        self._looking = asyncio.Lock()
 
     async def connect(self) -> None:
         await self.url_of(self.destination)
@@ -70,13 +71,19 @@ class SqsSender(Sender, DeadLetterWriter):
 
     async def url_of(self, queue: str) -> str:
         """`queue` is a name or an ARN."""
-        if queue not in self._urls:
-            *arn, name = queue.split(":")
-            owner = {"QueueOwnerAWSAccountId": arn[-1]} if arn else {}
-            with self.address.failing_to(f"find the queue {name} of"):
-                reply = await self.client.call("get_queue_url", QueueName=name, **owner)
-            self._urls[queue] = reply["QueueUrl"]
+        async with self._looking:
+            if queue not in self._urls:
+                with self.address.failing_to(f"find the queue {wire.name_of(queue)} of"):
+                    self._urls[queue] = await self._find(queue)
         return self._urls[queue]
+
+    async def _find(self, queue: str) -> str:
+        *arn, name = queue.split(":")
+        owner = {"QueueOwnerAWSAccountId": arn[-1]} if arn else {}
+        if reply := await self.client.probe("get_queue_url", QueueName=name, **owner):
+            return str(reply["QueueUrl"])
+        account = arn[-1] if arn else (await self.client.caller())[4]
+        return f"{(await self.client.meta()).endpoint_url}/{account}/{name}"
 
     async def attributes_of(self, queue: str) -> dict[str, Any]:
         url = await self.url_of(queue)

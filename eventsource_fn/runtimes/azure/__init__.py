@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
+import math
 import re
+import time
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, List  # noqa: UP035
@@ -13,7 +16,8 @@ from ...application import App, manifest_of
 from ...brokers import import_with_extra
 from ...brokers.letters import as_text
 from ...codec.encoding import PARTITION_KEY, encode
-from ...engine.values import Delivery, Source, raise_unless_done
+from ...codec.times import read_time
+from ...engine.values import Delivery, Outcome, Source, raise_unless_done
 from ..host import Host
 from .timer import Timer
 
@@ -25,6 +29,7 @@ else:
 __all__ = ["event_hub", "service_bus_queue", "service_bus_topic", "storage_queue", "timers"]
 
 _CONSUMPTION_PLAN_TIMEOUT = 300.0
+_MARGIN = 2.0
 # A message's own properties, and their names as headers. `label` is the older name of `subject`.
 _SERVICE_BUS = (
     ("label", "subject"),
@@ -152,9 +157,20 @@ def _service_bus(app: App, name: str, sessions: bool) -> Callable[..., Any]:
             (name, message.session_id) if sessions else None,
             sent_at=message.enqueued_time_utc,
         )
-        raise_unless_done(await host.invoke(source, [delivery], platform=message))
+        ends = min(time.time() + host.timeout, _lock_end(message))
+        verdicts = await host.invoke(source, [delivery], platform=message)
+        if verdicts[0].outcome is Outcome.RETRY:
+            # Service Bus has no backoff: it would use up all its deliveries within seconds.
+            await asyncio.sleep(min(verdicts[0].delay, ends - time.time() - _MARGIN))
+        raise_unless_done(verdicts)
 
     return run
+
+
+def _lock_end(message: func.ServiceBusMessage) -> float:
+    """Its host may renew the lock, but need not."""
+    moment = read_time(message.locked_until or getattr(message, "locked_until_utc", None))
+    return moment.timestamp() if moment else math.inf
 
 
 def _hub_delivery(hub: str, event: func.EventHubEvent, index: int, attempt: int) -> Delivery:

@@ -1,0 +1,224 @@
+"""`eventsource-fn init`, `generate` and `build`."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..app.errors import ConfigurationError
+from ..app.text import one_line
+from ..application import App, manifest_of
+from ..deploy.generate import TARGETS
+from ..deploy.generate import generate as files_for
+from ..deploy.generate.text import NOTICE
+from ..deploy.project import PYTHON_VERSIONS, Entry, Project, Settings, read_settings
+from . import options
+from .loading import find_app, supply_variables
+
+if TYPE_CHECKING:
+    from ..deploy.template import Template
+
+_runtime = options.stack(
+    click.option(
+        "--python-version", type=click.Choice(PYTHON_VERSIONS), help="[default: this Python's]"
+    ),
+    click.option("--arch", type=click.Choice(["x86_64", "arm64"]), help="[default: x86_64]"),
+)
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=Path)
+def init(folder: Path) -> None:
+    """Start a project that runs, passes its tests and deploys. Nothing is overwritten."""
+    from ..deploy.starter import write_starter
+
+    with _writing():
+        names = write_starter(folder)
+    click.echo(f"wrote {', '.join(names)}\n\nnext:")
+    if folder != Path():
+        click.echo(f"  cd {one_line(shlex.quote(str(folder)))}")
+    click.echo("  eventsource-fn run-local app.py --events events.jsonl")
+
+
+@click.command()
+@click.argument("reference", metavar="APP")
+@click.option("--target", required=True, type=click.Choice(list(TARGETS)))
+@click.option(
+    "--output", type=Path, metavar="PATH", help="A file; for azure and kubernetes, a folder."
+)
+@click.option("--check", is_flag=True, help="Write nothing; exit 1 if --output is out of date.")
+@click.option(
+    "--trigger",
+    "triggers",
+    multiple=True,
+    metavar="KIND[=ARN]",
+    help="sqs, eventbridge, sns, s3, kinesis, dynamodb, msk or mq; pubsub; storagequeue, "
+    "servicebus or eventhubs. Repeatable.",
+)
+@click.option("--memory", type=int, metavar="MB", help="[default: 512]")
+@click.option(
+    "--timeout", type=click.IntRange(1), metavar="SECONDS", help="[default: from the handlers']"
+)
+@click.option("--env", multiple=True, metavar="NAME=VALUE", help="A variable; repeatable.")
+@click.option(
+    "--allow",
+    multiple=True,
+    metavar="ACTION[,ACTION]=ARN",
+    help="A further permission; repeatable.",
+)
+@click.option("--alarm-email", metavar="ADDRESS", help="Who hears of dead letters.")
+@click.option("--image", metavar="NAME", help="For kubernetes.  [default: the app's name]")
+@click.option(
+    "--keda",
+    is_flag=False,
+    flag_value="http://prometheus-operated.monitoring:9090",
+    metavar="[URL]",
+    help="For kubernetes: scale on the backlog, as this Prometheus has it.",
+)
+@_runtime
+def generate(
+    reference: str,
+    target: str,
+    output: Path | None,
+    check: bool,
+    env: tuple[str, ...],
+    allow: tuple[str, ...],
+    **flags: Any,
+) -> None:
+    """Derive a deployment, or a description, from the app's code.
+
+    Each flag can also be a key of [tool.eventsource-fn] in pyproject.toml.
+    """
+    flags["variables"] = dict(_pair(each, "--env", "NAME=VALUE") for each in env)
+    pairs = [_pair(each, "--allow", "ACTION=ARN") for each in allow]
+    flags["permissions"] = [{"actions": a.split(","), "resources": [r]} for a, r in pairs]
+    files = files_for(_project(reference, flags), Path.cwd(), target)
+    (first, text), *others = files.items()
+    is_a_folder = target in ("azure", "kubernetes")
+    if output is None:
+        if check or is_a_folder:
+            raise ConfigurationError(
+                f"{'--check' if check else f'--target {target}'} needs --output PATH"
+            )
+        click.echo(text, nl=False)
+        for name, _ in filter(lambda it: not _is_current(Path(it[0]), it[1]), others):
+            click.echo(f"note: `sam build` also needs {name}, which --output writes", err=True)
+        return
+    is_a_folder = is_a_folder or output.is_dir()
+    folder = output if is_a_folder else output.parent
+    paths = {folder / first if is_a_folder else output: text} | {folder / n: t for n, t in others}
+    _check(paths) if check else _write(paths, may_replace=None if is_a_folder else output)
+
+
+@click.command()
+@click.argument("reference", metavar="APP")
+@click.option("--output", required=True, type=Path, metavar="FILE.zip", help="Or else a folder.")
+@click.option(
+    "--target",
+    type=click.Choice(["lambda", "gcp", "azure", "kubernetes"]),
+    default="lambda",
+    show_default=True,
+)
+@_runtime
+def build(reference: str, output: Path, target: str, **flags: Any) -> None:
+    """Pack the project in this folder for deployment. On Lambda, the handler is handler.handler."""
+    from ..deploy.artifact.contents import build as pack
+
+    project = _project(reference, flags)
+    with _writing():
+        built = pack(project, Path.cwd(), target, output)
+    version = project.settings.python_version
+    click.echo(
+        f"wrote {one_line(str(output))}: {built.file_count:,} files, {built.size / 1e6:.1f} MB"
+    )
+    if target == "lambda" and not built.is_compiled:
+        click.echo(
+            f"note: with python{version} on the path, it would hold bytecode, and start faster",
+            err=True,
+        )
+
+
+def _project(reference: str, flags: dict[str, Any]) -> Project:
+    settings = read_settings(Path.cwd(), flags)
+    supply_variables(settings.environment)
+    with redirect_stdout(sys.stderr):  # What the app prints is no part of a generated file.
+        module, name = find_app(reference)
+    return Project(manifest_of(getattr(module, name)), _entry_of(module, name), settings)
+
+
+def load_for_template(
+    reference: str, template: Template, chosen: Sequence[str]
+) -> tuple[App, Project]:
+    """With the variables that the template's functions would have."""
+    from ..deploy.functions import python_functions
+    from ..deploy.template import Unknown, text_of
+
+    for function in python_functions(template, chosen):
+        pairs = function.variables.items()
+        supply_variables({k: "" if isinstance(v, Unknown) else text_of(v) for k, v in pairs})
+    module, name = find_app(reference)
+    app = getattr(module, name)
+    return app, Project(manifest_of(app), _entry_of(module, name), Settings())
+
+
+def _entry_of(module: ModuleType, name: str) -> Entry:
+    path = Path(module.__file__ or "").resolve()
+    parts = module.__name__.split(".")
+    is_package = path.name == "__init__.py"
+    folder = path.parents[len(parts) - 1 + is_package]
+    dotted = ".".join(parts if is_package else [*parts[:-1], path.stem])
+    if "site-packages" in path.parts or not folder.is_relative_to(Path.cwd().resolve()):
+        return Entry("", dotted, name)  # It has to come as a dependency of the project's.
+    return Entry("/".join(folder.relative_to(Path.cwd().resolve()).parts), dotted, name)
+
+
+def _pair(text: str, flag: str, form: str) -> tuple[str, str]:
+    name, has_value, value = text.partition("=")
+    if not has_value:
+        raise ConfigurationError(f"{flag} takes {form}, not {one_line(text)}")
+    return name, value
+
+
+def _is_current(path: Path, text: str) -> bool:
+    """Git may have changed its line endings."""
+    return path.is_file() and path.read_text("utf-8-sig", errors="replace") == text
+
+
+def _check(paths: dict[Path, str]) -> None:
+    for path in (stale := [path for path, text in paths.items() if not _is_current(path, text)]):
+        click.echo(
+            f"{one_line(str(path))} is out of date: run this again without --check", err=True
+        )
+    raise click.exceptions.Exit(1 if stale else 0)
+
+
+def _write(paths: dict[Path, str], may_replace: Path | None) -> None:
+    """Of the files that the user has not named, only our own are replaced."""
+    with _writing():
+        existing = [path for path in paths if path.is_file() and path != may_replace]
+        ours = [path for path in existing if NOTICE.encode() in path.read_bytes()]
+        # JSON cannot hold the notice, so it counts as ours if it stands beside a file that does.
+        for path in existing:
+            if path not in ours and not (ours and path.suffix == ".json"):
+                raise ConfigurationError(
+                    f"{path} was not written by generate: move it, or choose another --output"
+                )
+        for path, text in paths.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, "utf-8", newline="\n")
+    click.echo(f"wrote {one_line(', '.join(map(str, paths)), 1000)}", err=True)
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigurationError(f"cannot use {error.filename}: {error.strerror}") from None

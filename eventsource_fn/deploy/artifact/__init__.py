@@ -1,0 +1,1 @@
+"""What `build` packs: the project, this package and, for Lambda, their dependencies."""

@@ -1,0 +1,114 @@
+"""Whether a function's `Handler` leads to the app. It reads code, and runs none."""
+
+from __future__ import annotations
+
+import ast
+import os
+from collections.abc import Iterator
+from enum import Enum, auto
+from pathlib import Path
+
+from .project import Project
+from .template import Template, dig
+
+LAMBDA_HANDLER = "handler.handler"  # in what `build` makes
+GENERATED = "EventsourceFnApp"  # in the metadata of a function that `generate` has written
+
+_MOST_FILES = 300
+
+
+class Runs(Enum):
+    THE_APP = auto()
+    SOMETHING_ELSE = auto()
+    NOTHING = auto()  # Its code has no such module, or no such function in it.
+    UNKNOWN = auto()  # Its code is not here.
+
+
+def what_runs(template: Template, function: str, project: Project) -> Runs:
+    properties, metadata = template.properties(function), template.metadata(function)
+    handler = properties.get("Handler")
+    if made_for := dig(metadata, GENERATED):
+        if made_for != project.app.name:
+            return Runs.SOMETHING_ELSE
+        return Runs.THE_APP if handler == LAMBDA_HANDLER else Runs.NOTHING
+    if inline := properties.get("InlineCode") or dig(properties, "Code", "ZipFile"):
+        return Runs.UNKNOWN if "eventsource_fn" in str(inline) else Runs.SOMETHING_ELSE
+    code = (
+        dig(metadata, "aws:asset:path") or properties.get("CodeUri") or properties.get("Code", ".")
+    )
+    if not isinstance(handler, str) or not isinstance(code, str):
+        return Runs.UNKNOWN
+    roots = [it for it in (template.folder / code, Path.cwd() / code) if os.path.isdir(it)]
+    module, _, name = handler.replace("/", ".").rpartition(".")
+    for root in roots:
+        if path := _file_of(module, root):
+            return _follow(path, name, root, project)
+    # A Makefile, a layer or `build` may yet add it.
+    is_added = dig(metadata, "BuildMethod") or "Layers" in properties or handler == LAMBDA_HANDLER
+    return Runs.NOTHING if roots and not is_added else Runs.UNKNOWN
+
+
+def _follow(path: Path, name: str, root: Path, project: Project) -> Runs:
+    """Through the imports of the function's own files."""
+    if (tree := _parsed(path)) is None:
+        return Runs.UNKNOWN
+    own = project.entry.module.rpartition(".")[2]
+    is_the_app = own in (path.stem, path.parent.name if path.stem == "__init__" else None)
+    is_the_app = is_the_app and _reads_as(path, Path(project.entry.file))
+    if not _defines(tree, name) or (is_the_app and name == project.entry.name):
+        return Runs.NOTHING
+    pending, seen = [path], {path}
+    while pending and not is_the_app and len(seen) < _MOST_FILES:
+        file = pending.pop()
+        for imported in _imports(_parsed(file)):
+            found = _file_of(imported, root) or _file_of(imported, file.parent)
+            is_the_app |= imported.rpartition(".")[2] == own and (
+                not found or _reads_as(found, Path(project.entry.file))
+            )
+            if found and found not in seen:
+                seen.add(found)
+                pending.append(found)
+    return Runs.THE_APP if is_the_app else Runs.SOMETHING_ELSE
+
+
+def _reads_as(path: Path, app_file: Path) -> bool:
+    """Two functions may each have an `app.py`. A copy counts, as in CDK's assets."""
+    return not app_file.is_file() or path.read_bytes() == app_file.read_bytes()
+
+
+def _file_of(module: str, root: Path) -> Path | None:
+    place = root.joinpath(*module.split("."))
+    files = (Path(f"{place}.py"), place / "__init__.py")
+    return next((each for each in files if module and os.path.isfile(each)), None)
+
+
+def _parsed(path: Path) -> ast.Module | None:
+    try:
+        return ast.parse(path.read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return None
+
+
+def _defines(tree: ast.Module, name: str) -> bool:
+    for node in ast.walk(tree):
+        match node:
+            case ast.Name(id=found, ctx=ast.Store()) | ast.FunctionDef(name=found) if found == name:
+                return True
+            case ast.alias(name=found, asname=alias) if (alias or found) in (name, "*"):
+                return True
+    return False
+
+
+def _imports(tree: ast.Module | None) -> Iterator[str]:
+    for node in ast.walk(tree) if tree else ():
+        match node:
+            case ast.Import(names=names):
+                yield from (each.name for each in names)
+            case ast.ImportFrom(module=module, names=names):
+                yield from (
+                    ".".join(filter(None, (module, it))) for it in ("", *(n.name for n in names))
+                )
+            case ast.Call(
+                func=ast.Attribute(attr="import_module"), args=[ast.Constant(str(text)), *_]
+            ):
+                yield text

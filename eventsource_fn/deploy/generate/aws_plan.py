@@ -1,0 +1,357 @@
+"""The one deployment on AWS that both SAM and Terraform get, with every decision made."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from typing import Any
+
+import msgspec
+
+from ...app.errors import ConfigurationError
+from ...app.ids import derived_id
+from ...app.routes import ANY_TYPE
+from ...runtimes.aws import PARTIAL_BATCH
+from ...runtimes.host import DEAD_LETTERS, EMIT_TO
+from ...stores import VARIABLE as DEDUPE_STORE
+from ..cron import to_aws
+from ..jobs import tick_input
+from ..patterns import S3_TYPES, bus_types
+from ..project import Project, slug_of, unique_names
+from ..roles import actions_for
+from .text import Trigger, triggers_in
+
+DLQ_RETENTION, QUEUE_RETENTION = 14 * 86_400, 7 * 86_400
+STREAM_RETRIES = 10
+
+_OPTIONS = {
+    **dict.fromkeys(("sqs", "eventbridge", "sns", "s3", "kinesis", "dynamodb"), ()),
+    "msk": ("topic",),
+    "mq": ("queue", "secret"),
+}
+_ARNS = {
+    "sqs": r"sqs:[\w-]+:\d{12}:[\w.-]+",
+    "eventbridge": r"events:[\w-]+:\d{12}:event-bus/[\w./-]+",
+    "sns": r"sns:[\w-]+:\d{12}:[\w-]+",
+    "s3": r"s3:::[\w.-]+",
+    "kinesis": r"kinesis:[\w-]+:\d{12}:stream/[\w.-]+",
+    "dynamodb": r"dynamodb:[\w-]+:\d{12}:table/[\w.-]+/stream/[\w:.-]+",
+    "msk": r"kafka:[\w-]+:\d{12}:cluster/[\w-]+/[\w-]+",
+    "mq": r"mq:[\w-]+:\d{12}:broker:[\w:.~-]+",
+}
+# What Lambda's own pollers do under the function's role.
+_POLLING = {
+    "sqs": "sqs:DeleteMessage sqs:GetQueueAttributes sqs:ReceiveMessage",
+    "kinesis": "kinesis:DescribeStream kinesis:DescribeStreamSummary kinesis:GetRecords "
+    "kinesis:GetShardIterator kinesis:ListShards",
+    "dynamodb": "dynamodb:DescribeStream dynamodb:GetRecords dynamodb:GetShardIterator",
+    "msk": "kafka:DescribeCluster kafka:DescribeClusterV2 kafka:GetBootstrapBrokers "
+    "kafka-cluster:AlterGroup kafka-cluster:Connect kafka-cluster:DescribeGroup "
+    "kafka-cluster:DescribeClusterDynamicConfiguration kafka-cluster:DescribeTopic "
+    "kafka-cluster:ReadData",
+    "mq": "mq:DescribeBroker secretsmanager:GetSecretValue",
+}
+_JOINING_A_NETWORK = (
+    "ec2:CreateNetworkInterface ec2:DeleteNetworkInterface ec2:DescribeNetworkInterfaces "
+    "ec2:DescribeSecurityGroups ec2:DescribeSubnets ec2:DescribeVpcs"
+)
+_PATTERN_BYTES = 1_800  # EventBridge takes 2,048.
+
+
+class Own(msgspec.Struct, frozen=True):
+    """An attribute of a resource that the stack makes, with any text around it."""
+
+    resource: str  # a key of `Plan.made`, or "stack" for the stack's own name
+    attribute: str = "arn"  # or "name", or "stream"
+    before: str = ""
+    after: str = ""
+
+
+Value = str | Own
+
+
+class Mapping(msgspec.Struct, frozen=True):
+    kind: str
+    source: Value
+    options: dict[str, str] = {}
+
+    @property
+    def is_stream(self) -> bool:
+        return self.kind in ("kinesis", "dynamodb", "msk")
+
+
+class Rule(msgspec.Struct, frozen=True):
+    bus: Value | None  # None is the account's default bus
+    pattern: dict[str, Any]
+
+
+class Job(msgspec.Struct, frozen=True):
+    expression: str
+    zone: str
+    input: str
+
+
+class Alarm(msgspec.Struct, frozen=True):
+    why: str
+    namespace: str
+    metric: str
+    dimension: str
+    subject: Own
+    statistic: str = "Maximum"
+    threshold: int = 0
+
+
+class Plan:
+    """Whatever pushes events sends them to the queue. There they get the app's own retries, and a
+    dead letter has somewhere to be replayed to. Only ticks invoke the function directly.
+    """
+
+    def __init__(self, project: Project) -> None:
+        self._app, settings = project.app, project.settings
+        triggers = triggers_in(settings.triggers, _OPTIONS, "AWS")
+        has_mq = any(each.kind == "mq" for each in triggers)
+        self.timeout = project.timeout_within(840 if has_mq else 900, "Lambda")
+        self.visibility = 6 * self.timeout
+        self.is_fifo = self._app.ordered
+        self.max_receives = self._max_receives()
+        self.made = dict.fromkeys(("function", "queue", "dlq"), "core")  # each one's kind
+        # Only a standard queue can take what Lambda, SNS or EventBridge could not deliver.
+        self.undelivered = self._make("undelivered", "undelivered") if self.is_fifo else Own("dlq")
+        self.mappings = {"queue": Mapping("sqs", Own("queue"))}
+        self.rules: dict[str, Rule] = {}
+        self.topics: dict[str, Value] = {}
+        self._buses: list[Value] = []
+        for trigger in triggers:
+            self._add(trigger)
+        self.variables = self._variables(settings.environment)
+        self._add_rules()
+        self.statements = self._statements()
+        self.statements += [(it.actions, [*it.resources]) for it in settings.permissions]
+        names = unique_names(
+            list(self._app.schedules), lambda it: slug_of(it, 30).replace("-", "_")
+        )
+        self.jobs = {label: self._job(name) for name, label in names.items()}
+
+    @property
+    def alarms(self) -> dict[str, Alarm]:
+        visible = "AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName"
+        alarms = {
+            "dead_letters": Alarm(
+                "There are dead letters: see `eventsource-fn dlq list`.",
+                *visible,
+                Own("dlq", "name"),
+            ),
+            "backlog": Alarm(
+                "An event has waited for an hour, and expires after seven days.",
+                "AWS/SQS",
+                "ApproximateAgeOfOldestMessage",
+                "QueueName",
+                Own("queue", "name"),
+                threshold=3600,
+            ),
+            "destination": Alarm(
+                "Lambda could not write a failed event to its destination.",
+                "AWS/Lambda",
+                "DestinationDeliveryFailures",
+                "FunctionName",
+                Own("function", "name"),
+                "Sum",
+            ),
+        }
+        if self.is_fifo:
+            why, subject = "Events or ticks could not be delivered.", Own("undelivered", "name")
+            alarms["undelivered"] = Alarm(why, *visible, subject)
+        return alarms
+
+    @property
+    def senders_policy(self) -> dict[str, Any]:
+        """For the queue and the DLQ alike, which only our own rules and topics may send to."""
+        rules: list[Value] = [Own(f"{label}_rule") for label in self.rules]
+        statements = [
+            _allowing(
+                [f"{service}.amazonaws.com"],
+                "sqs:SendMessage",
+                "*",
+                "ArnEquals",
+                {"aws:SourceArn": arns},
+            )
+            for service, arns in (("events", rules), ("sns", list(self.topics.values())))
+            if arns
+        ]
+        return {"Version": "2012-10-17", "Statement": statements}
+
+    def alarm_policy(self, account: object) -> dict[str, Any]:
+        services = ["cloudwatch.amazonaws.com", "s3.amazonaws.com"]
+        condition = {"aws:SourceAccount": account}
+        statement = _allowing(
+            services, "sns:Publish", Own("alarm_topic"), "StringEquals", condition
+        )
+        return {"Version": "2012-10-17", "Statement": [statement]}
+
+    def _max_receives(self) -> int:
+        """Above the app's attempts, with room for the deliveries that an outage takes."""
+        policy = self._app.policy
+        attempts = policy.most_retries + 1
+        longest_wait = max([self.visibility, *policy.delays()])
+        if attempts > 990 or attempts * longest_wait > QUEUE_RETENTION:
+            raise ConfigurationError(
+                f"{attempts} attempts, up to {longest_wait:g} s apart, outlast a queue: lower "
+                "max_retries or retry_delay"
+            )
+        for_outage = min(policy.outage_limit, QUEUE_RETENTION / 2) / self.visibility
+        return min(attempts + math.ceil(for_outage) + 1, 1000)
+
+    def _make(self, resource: str, kind: str) -> Own:
+        self.made[resource] = kind
+        return Own(resource)
+
+    def _add(self, trigger: Trigger) -> None:
+        kind, arn = trigger.kind, trigger.resource
+        if (arn or kind in ("msk", "mq")) and not re.fullmatch(rf"arn:[\w-]+:{_ARNS[kind]}", arn):
+            what = {"dynamodb": "table's stream", "sns": "standard topic"}.get(kind, "resource")
+            raise ConfigurationError(
+                f"the trigger {kind} takes the ARN of an existing {what}, as {kind}=arn:..."
+            )
+        if self.is_fifo and kind == "sns":
+            raise ConfigurationError(
+                "ordered=True needs a FIFO queue, which a standard SNS topic cannot feed"
+            )
+        # A name that does not depend on the others, so that adding a trigger replaces no mapping.
+        label = f"{kind}_{derived_id(repr(trigger))[:6]}" if arn else kind
+        if kind == "eventbridge":
+            self._buses.append(arn or self._make("bus", "bus"))
+        elif kind == "sns":
+            self.topics[label] = arn or self._make("topic", "topic")
+        elif kind == "s3":
+            self._add_bucket(label, arn)
+        elif kind == "kinesis":
+            self.mappings[label] = Mapping(kind, arn or self._make("stream", "stream"))
+        elif kind == "dynamodb":
+            source = arn or Own(self._make("table", "table").resource, "stream")
+            self.mappings[label] = Mapping(kind, source)
+        elif kind == "msk":
+            self.mappings[label] = Mapping(kind, arn, {"topic": "events.stream"} | trigger.options)
+        elif kind == "mq":
+            if not trigger.options.get("secret", "").startswith("arn:"):
+                raise ConfigurationError(
+                    "mq needs its login in Secrets Manager: add ?secret=arn:..."
+                )
+            queue = {"queue": f"events.{self._app.name}"}
+            self.mappings[label] = Mapping(kind, arn, queue | trigger.options)
+        elif arn:
+            self.mappings[label] = Mapping(kind, arn)
+        if any(each.is_stream for each in self.mappings.values()):
+            self._make("failed_batches", "failed_batches")
+
+    def _add_bucket(self, label: str, arn: str) -> None:
+        """Through EventBridge, the one way that works for an existing bucket too."""
+        handled = self._app.handled_types
+        types = [it for it, ours in S3_TYPES.items() if handled & {it, ours, ANY_TYPE}]
+        if not types:
+            raise ConfigurationError(
+                "the trigger s3 needs a handler of S3ObjectCreated or S3ObjectRemoved"
+            )
+        name = arn.rpartition(":")[2] or Own(self._make("bucket", "bucket").resource, "name")
+        pattern = {
+            "source": ["aws.s3"],
+            "detail-type": types,
+            "detail": {"bucket": {"name": [name]}},
+        }
+        self.rules[label] = Rule(None, pattern)
+
+    def _variables(self, theirs: dict[str, str]) -> dict[str, Value]:
+        kinds = {"kafka" if it.kind == "msk" else it.kind for it in self.mappings.values()} - {"mq"}
+        if taken := sorted(theirs.keys() & {PARTIAL_BATCH, DEAD_LETTERS}):
+            raise ConfigurationError(f"{taken[0]} has to agree with the rest, so generate sets it")
+        ours: dict[str, Value] = {
+            PARTIAL_BATCH: ",".join(sorted(kinds)),
+            DEAD_LETTERS: Own("dlq", "name", "sqs://"),
+        }
+        if self._app.may_emit and EMIT_TO not in theirs:
+            self._buses = self._buses or [self._make("bus", "bus")]
+            bus = self._buses[0]
+            is_own = isinstance(bus, Own)
+            ours[EMIT_TO] = (
+                Own("bus", "name", "eventbridge://") if is_own else f"eventbridge://{bus}"
+            )
+        if self._app.dedupe_handlers and DEDUPE_STORE not in theirs:
+            ours[DEDUPE_STORE] = Own(self._make("dedupe", "dedupe").resource, "name", "dynamodb://")
+        return ours | theirs
+
+    def _add_rules(self) -> None:
+        """So the app also gets what it emits itself, as it does on a laptop."""
+        chunks: list[list[str]] = []
+        for name in bus_types(self._app):
+            if not chunks or len(json.dumps([*chunks[-1], name])) > _PATTERN_BYTES:
+                chunks.append([])
+            chunks[-1].append(name)
+        patterns: list[dict[str, Any]] = [{"detail-type": each} for each in chunks]
+        if ANY_TYPE in self._app.handled_types:
+            patterns = [{"source": [{"prefix": ""}]}]
+        for bus in self._buses:
+            label = "bus" if isinstance(bus, Own) else f"bus_{derived_id(bus)[:6]}"
+            for number, pattern in enumerate(patterns, 1):
+                named = Own("bus", "name") if isinstance(bus, Own) else bus
+                self.rules[label + f"_{number}" * (number > 1)] = Rule(named, pattern)
+
+    def _statements(self) -> list[tuple[list[str], list[Value]]]:
+        """Each with its actions and its resources."""
+        found: list[tuple[list[str], list[Value]]] = []
+        for name in (DEAD_LETTERS, EMIT_TO, DEDUPE_STORE):
+            url = self.variables.get(name, "")
+            scheme, _, location = (url.before if isinstance(url, Own) else url).partition("://")
+            if actions := actions_for(scheme, with_probes=True):
+                found.append(
+                    (
+                        actions,
+                        [Own(url.resource) if isinstance(url, Own) else _arn_in(scheme, location)],
+                    )
+                )
+        for mapping in self.mappings.values():
+            actions, resources = _POLLING[mapping.kind].split(), [mapping.source]
+            if mapping.kind == "sqs":
+                actions = ["sqs:ChangeMessageVisibility", *actions]
+            elif mapping.kind == "msk":
+                cluster = str(mapping.source)
+                resources.append(
+                    f"{cluster.replace(':cluster/', ':topic/')}/{mapping.options['topic']}"
+                )
+                resources.append(
+                    Own("stack", "name", f"{cluster.replace(':cluster/', ':group/')}/", "-*")
+                )
+            elif mapping.kind == "mq":
+                resources.append(mapping.options["secret"])
+            found.append((actions, resources))
+        if any(each.kind in ("msk", "mq") for each in self.mappings.values()):
+            found.append((_JOINING_A_NETWORK.split(), ["*"]))  # These take no narrower resource.
+        if "failed_batches" in self.made:
+            bucket: list[Value] = [Own("failed_batches"), Own("failed_batches", after="/*")]
+            found.append((["s3:ListBucket", "s3:PutObject"], bucket))
+        return found
+
+    def _job(self, name: str) -> Job:
+        schedule = self._app.schedules[name]
+        if not (expression := to_aws(schedule.fields())):
+            raise ConfigurationError(f"AWS has no form for '{schedule.cron}', the cron of {name}")
+        return Job(expression, schedule.timezone, tick_input(name))
+
+
+def _allowing(
+    services: list[str], action: str, resource: Value, test: str, condition: dict[str, Any]
+) -> dict[str, Any]:
+    return {
+        "Effect": "Allow",
+        "Principal": {"Service": services},
+        "Action": action,
+        "Resource": resource,
+        "Condition": {test: condition},
+    }
+
+
+def _arn_in(scheme: str, location: str) -> str:
+    location = location.partition("?")[0].rpartition("@")[2]
+    service, kind = {"eventbridge": ("events", "event-bus/"), "dynamodb": (scheme, "table/")}.get(
+        scheme, (scheme, "")
+    )
+    return location if location.startswith("arn:") else f"arn:aws:{service}:*:*:{kind}{location}"

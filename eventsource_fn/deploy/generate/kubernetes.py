@@ -1,0 +1,151 @@
+"""An image, and the manifests that run it as workers and CronJobs."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from ...runtimes.host import EMIT_TO
+from ...stores import VARIABLE as DEDUPE_STORE
+from ..project import Project, slug_of, unique_names
+from ..requirements import declared, requirements_file
+from .text import NOTICE, comment, plain_cron, yaml_of
+
+_BROKER_EXTRAS = {"redis", "rabbitmq", "kafka", "aws", "gcp"}
+_CONTEXT = "build/image"
+_PORT = 8080
+_GRACE = 25 + 20  # for running handlers, and then to hand messages back and exit the lifespan
+_LOCKED_DOWN = {
+    "runAsNonRoot": True,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+
+
+def source_files(project: Project, root: Path) -> dict[str, str]:
+    is_named = declared(project, root)[1] & _BROKER_EXTRAS
+    extras = () if is_named else ("redis", "rabbitmq", "kafka")
+    return {"requirements.txt": requirements_file(project, root, extras, has_commands=True)}
+
+
+def files(project: Project, root: Path) -> dict[str, str]:
+    slug, has_dedupe = project.slug, bool(project.app.dedupe_handlers)
+    secret = f"kubectl create secret generic {slug} --from-literal=broker=URL"
+    secret += " --from-literal=dedupe-store=URL" * has_dedupe
+    documents = [_deployment(project), *_cron_jobs(project)]
+    documents += [_scaled_object(project)] if project.settings.keda else []
+    manifests = "---\n".join(map(yaml_of, documents))
+    return {
+        "Dockerfile": _dockerfile(project),
+        "kubernetes.yaml": f"{comment(NOTICE)}# First: {secret}\n{manifests}",
+    }
+
+
+def _dockerfile(project: Project) -> str:
+    lines = [
+        f"# First: eventsource-fn build APP --target kubernetes --output {_CONTEXT}",
+        f"# Then:  docker build --file Dockerfile --tag {project.slug} {_CONTEXT}",
+        f"FROM python:{project.settings.python_version}-slim",
+        "WORKDIR /app",
+        "COPY requirements.txt .",
+        "RUN pip install --no-cache-dir -r requirements.txt",
+        "COPY . .",
+        "RUN python -m compileall -q . || true",
+        "USER 65534",
+        'ENTRYPOINT ["python", "-m", "eventsource_fn"]',
+        f"CMD {json.dumps(['worker', project.entry.reference])}",
+    ]
+    return comment(NOTICE) + "\n".join(lines) + "\n"
+
+
+def _container(project: Project, name: str, arguments: list[str], secrets: dict[str, str]) -> Any:
+    settings = project.settings
+    plain = {"EVENTSOURCE_FN_LOG_FORMAT": "json"} | settings.environment
+    secrets |= {DEDUPE_STORE: "dedupe-store"} if project.app.dedupe_handlers else {}
+    variables: list[dict[str, Any]] = [{"name": k, "value": _text(v)} for k, v in plain.items()]
+    variables += [
+        {"name": variable, "valueFrom": {"secretKeyRef": {"name": project.slug, "key": key}}}
+        for variable, key in secrets.items()
+        if variable not in plain
+    ]
+    memory = {"memory": f"{settings.memory}Mi"}
+    return {
+        "name": name,
+        "image": settings.image or project.slug,
+        "args": list(map(_text, arguments)),
+        "env": variables,
+        "resources": {"requests": {"cpu": "250m", **memory}, "limits": memory},
+        "securityContext": _LOCKED_DOWN,
+    }
+
+
+def _deployment(project: Project) -> dict[str, Any]:
+    labels = {"app.kubernetes.io/name": project.slug, "app.kubernetes.io/component": "worker"}
+    arguments = ["worker", project.entry.reference, "--health", f"0.0.0.0:{_PORT}", "--no-jobs"]
+    container = _container(project, "worker", arguments, {"EVENTSOURCE_FN_BROKER": "broker"})
+    container["ports"] = [{"name": "health", "containerPort": _PORT}]
+    # Until the app has been imported nothing listens, which may take five minutes here.
+    for probe, path, failures in (
+        ("startup", "livez", 60),
+        ("liveness", "livez", 3),
+        ("readiness", "readyz", 2),
+    ):
+        container[f"{probe}Probe"] = {
+            "httpGet": {"path": f"/{path}", "port": "health"},
+            "periodSeconds": 5,
+            "timeoutSeconds": 4,
+            "failureThreshold": failures,
+        }
+    scraped = {"prometheus.io/scrape": "true", "prometheus.io/port": str(_PORT)}
+    template = {
+        "metadata": {"labels": labels, "annotations": scraped},
+        "spec": {"terminationGracePeriodSeconds": _GRACE, "containers": [container]},
+    }
+    replicas = {} if project.settings.keda else {"replicas": 2}
+    spec = replicas | {"selector": {"matchLabels": labels}, "template": template}
+    return _manifest("apps/v1", "Deployment", project.slug, spec)
+
+
+def _cron_jobs(project: Project) -> list[dict[str, Any]]:
+    app, manifests = project.app, []
+    for job, label in unique_names(list(app.jobs), lambda it: slug_of(it, 28)).items():
+        secrets = {EMIT_TO: "broker"} if app.jobs[job].may_emit else {}
+        container = _container(
+            project, "job", ["invoke", project.entry.reference, f"--job={job}"], secrets
+        )
+        pod = {"spec": {"restartPolicy": "Never", "containers": [container]}}
+        spec = {
+            "schedule": plain_cron(job, app.schedules[job], "Kubernetes"),
+            "timeZone": app.schedules[job].timezone,
+            "concurrencyPolicy": "Forbid",
+            "jobTemplate": {
+                "spec": {"backoffLimit": app.policy.of(job).max_retries, "template": pod}
+            },
+        }
+        manifests.append(_manifest("batch/v1", "CronJob", f"{project.slug}-{label}", spec))
+    return manifests
+
+
+def _scaled_object(project: Project) -> dict[str, Any]:
+    """On the workers' own metric, which serves every broker, but needs one worker to stay."""
+    query = f"max(eventsource_backlog{{app={json.dumps(project.app.name, ensure_ascii=False)}}})"
+    metadata = {"serverAddress": project.settings.keda, "query": query, "threshold": "1000"}
+    spec = {
+        "scaleTargetRef": {"name": project.slug},
+        "minReplicaCount": 1,
+        "maxReplicaCount": 2 if project.app.ordered else 10,  # In order, only one is active.
+        "triggers": [{"type": "prometheus", "metadata": metadata}],
+    }
+    return _manifest("keda.sh/v1alpha1", "ScaledObject", project.slug, spec)
+
+
+def _manifest(version: str, kind: str, name: str, spec: Any) -> dict[str, Any]:
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec}
+
+
+def _text(value: str) -> str:
+    """Kubernetes would expand `$(NAME)`, and reads `$$` as `$`."""
+    return value.replace("$", "$$") if re.search(r"\$[$(]", value) else value

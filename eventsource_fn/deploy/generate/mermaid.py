@@ -1,0 +1,42 @@
+"""A Mermaid diagram of events, handlers, what they emit, and jobs."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from ...app.events import Event
+from ...app.models import type_name
+from ..project import Project
+
+
+def files(project: Project, root: Path) -> dict[str, str]:
+    app = project.app
+    ids: dict[tuple[str, str], str] = {}
+
+    def node(shape: str, name: str) -> str:
+        """Its shape and its label only the first time."""
+        if (shape, name) in ids:
+            return ids[shape, name]
+        ids[shape, name] = f"n{len(ids) + 1}"
+        return ids[shape, name] + shape.replace("_", f'"{_text(name)}"')
+
+    lines = []
+    for handler in sorted(app.handlers_and_jobs, key=lambda it: (bool(it.schedule), it.name)):
+        if schedule := handler.schedule:
+            causes = [("{{_}}", f"{schedule.cron} {schedule.timezone}")]
+        elif Event in handler.event_classes:
+            causes = [("([_])", "any event")]
+        else:
+            causes = [
+                ("([_])", n) for n, it in sorted(app.routes.items()) if handler in it.handlers
+            ]
+        lines += [f"{node(*cause)} --> {node('[_]', handler.name)}" for cause in causes]
+        emitted = sorted(map(type_name, handler.emits or ()))
+        lines += [f"{node('[_]', handler.name)} -.-> {node('([_])', name)}" for name in emitted]
+    return {"diagram.mmd": "flowchart LR\n" + "".join(f"  {line}\n" for line in lines)}
+
+
+def _text(label: str) -> str:
+    """Mermaid reads HTML and Markdown in a label, but not in its entities."""
+    return re.sub(r"[^\w .,/:-]|(?<![^\W_])_|_(?![^\W_])", lambda it: f"#{ord(it[0])};", label)

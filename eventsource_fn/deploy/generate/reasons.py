@@ -1,0 +1,16 @@
+"""Why each part of the deployment on AWS is as it is. Both targets print these as comments."""
+
+FUNCTION = "Partial responses are on in the variable and in each mapping: one alone loses events."
+QUEUE = (
+    "Visibility is six timeouts. The receive count is above the app's attempts, so that the "
+    "function writes the dead letter itself, with its cause, and can wait out an outage."
+)
+DLQ = "It keeps messages for longer than the queue, since their age carries over."
+FAILED_BATCHES = "Of a stream's destinations, only S3 is sent the records themselves."
+RULE = "The types that the app handles, those that it emits itself among them."
+BUCKET_RULE = "An existing bucket must have its notifications to EventBridge turned on."
+MAPPINGS = {
+    "sqs": "An existing queue needs a redrive policy of its own, and six timeouts of visibility.",
+    "msk": "Kafka's error controls need provisioned pollers, which cost money while idle.",
+}
+ALARMS = "Nobody hears of an alarm until someone subscribes to this, or `alarm-email` is set."

@@ -1,0 +1,75 @@
+"""Whether a template's EventBridge rules let through every type that the app handles."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ..app.manifest import Manifest
+from ..app.routes import ANY_TYPE
+from ..codec.aws_events import DynamoDBChange, S3Event
+from ..runtimes.host import EMIT_TO
+from .findings import Finding
+from .template import Unknown, dig, listed, text_of
+from .triggers import Trigger
+
+S3_TYPES = {"Object Created": "S3ObjectCreated", "Object Deleted": "S3ObjectRemoved"}
+
+
+def bus_types(app: Manifest) -> list[str]:
+    """Those that it handles, but for the records of S3 and DynamoDB."""
+    records = {n for n, it in app.routes.items() if issubclass(it.cls, S3Event | DynamoDBChange)}
+    return sorted(app.handled_types - records - {ANY_TYPE, *S3_TYPES})
+
+
+def check_patterns(app: Manifest, triggers: list[Trigger]) -> Iterator[Finding]:
+    rules = [(it, _types_of(it)) for it in triggers if it.kind == "rule"]
+    # One for S3's events says nothing about the app's own.
+    rules = [it for it in rules if not all(text_of(each) in S3_TYPES for each in it[1] or [""])]
+    for trigger, types in rules:
+        if unknown := next((each for each in types if isinstance(each, Unknown)), None):
+            problem = f"its pattern comes from {unknown.why}"
+            yield Finding("unchecked", trigger.name, problem, "look at it by hand")
+    missing = [it for it in bus_types(app) if not any(_admits(types, it) for _, types in rules)]
+    if rules and missing:
+        emits_there = any(
+            text_of(it.function.variable(EMIT_TO)).startswith("eventbridge") for it in triggers
+        )
+        fed_by_rules = any(trigger.via_queue for trigger, _ in rules)
+        others = [
+            it for it in triggers if it.kind not in ("rule", "schedule", "sqs" * fed_by_rules)
+        ]
+        yield Finding(
+            "loss" if emits_there or not others else "unchecked",
+            rules[0][0].name,
+            f"no rule lets {', '.join(missing)} through, which the app handles",
+            "add it to the pattern's detail-type, unless it comes by another trigger",
+        )
+
+
+def _types_of(trigger: Trigger) -> list[Any]:
+    pattern = dig(trigger.properties, "Pattern") or dig(trigger.properties, "EventPattern")
+    with suppress(ValueError, RecursionError):
+        pattern = json.loads(pattern) if isinstance(pattern, str) else pattern
+    return listed(dig(pattern, "detail-type"))
+
+
+def _admits(types: list[Any], name: str) -> bool:
+    def matches(matcher: Any) -> bool:
+        match matcher:
+            case {"prefix": str(start)}:
+                return name.startswith(start)
+            case {"suffix": str(end)}:
+                return name.endswith(end)
+            case {"anything-but": str() | list() as others}:
+                return name not in listed(others)
+            case {"wildcard": str(pattern)}:
+                return fnmatchcase(name, pattern)
+            case {"equals-ignore-case": str(text)}:
+                return name.lower() == text.lower()
+        return isinstance(matcher, dict | Unknown) or matcher == name
+
+    return not types or any(map(matches, types))

@@ -1,0 +1,168 @@
+"""A user's project: where its app is, and the table `[tool.eventsource-fn]` of its settings."""
+
+from __future__ import annotations
+
+import keyword
+import re
+import sys
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from ..app.errors import ConfigurationError
+from ..app.manifest import Manifest
+from ..app.text import one_line
+
+PYTHON_VERSIONS = ("3.11", "3.12", "3.13", "3.14")
+_THIS_PYTHON = f"3.{min(sys.version_info.minor, 14)}"
+_MOST_BYTES = 2**20
+
+
+class Permission(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    actions: Annotated[list[Annotated[str, Meta(pattern=r"^[\w-]+:[\w*]+$")]], Meta(min_length=1)]
+    resources: Annotated[list[str], Meta(min_length=1)]
+
+
+class Settings(
+    msgspec.Struct, frozen=True, kw_only=True, rename="kebab", forbid_unknown_fields=True
+):
+    triggers: list[str] = []
+    memory: Annotated[int, Meta(ge=128, le=10_240)] = 512
+    timeout: Annotated[int, Meta(ge=1)] | None = None
+    python_version: Literal["3.11", "3.12", "3.13", "3.14"] = _THIS_PYTHON  # type: ignore[assignment]
+    arch: Literal["x86_64", "arm64"] = "x86_64"
+    variables: dict[Annotated[str, Meta(pattern=r"^[A-Za-z]\w+$")], str | int | float | bool] = {}
+    permissions: list[Permission] = []
+    alarm_email: str | None = None
+    image: str | None = None
+    keda: str | None = None
+    dependencies: list[str] | None = None  # in place of the project's
+    exclude: list[str] = []
+
+    @property
+    def environment(self) -> dict[str, str]:
+        pairs = sorted(self.variables.items())
+        return {k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in pairs}
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """How to import the app from the project's root."""
+
+    folder: str  # to put on the path, if not empty
+    module: str
+    name: str
+
+    @property
+    def file(self) -> str:
+        return "/".join(filter(None, (self.folder, *self.module.split(".")))) + ".py"
+
+    @property
+    def files(self) -> tuple[str, str]:
+        """It is in one of these."""
+        return self.file, self.file.removesuffix(".py") + "/__init__.py"
+
+    @property
+    def reference(self) -> str:
+        """As the command line takes it."""
+        place = self.file if self.folder or not _is_dotted_name(self.module) else self.module
+        return f"{place}:{self.name}"
+
+    def code(self, *imports: str) -> str:
+        """Python that leaves the app in `app`."""
+        if not self.folder and _is_dotted_name(self.module):
+            alias = " as app" * (self.name != "app")
+            return "\n".join([*imports, f"from {self.module} import {self.name}{alias}", ""])
+        lines = ["import importlib", "import os", "import sys", "", *imports, ""]
+        if self.folder:
+            lines += [
+                f"sys.path.insert(0, os.path.join(os.path.dirname(__file__), {self.folder!r}))"
+            ]
+        return "\n".join(
+            [*lines, f"app = importlib.import_module({self.module!r}).{self.name}", ""]
+        )
+
+
+class Project(msgspec.Struct, frozen=True):
+    app: Manifest
+    entry: Entry
+    settings: Settings
+
+    @property
+    def slug(self) -> str:
+        """The app's name, as any cloud takes it."""
+        return slug_of(self.app.name)
+
+    def timeout_within(self, most: int, platform: str) -> int:
+        """The function's, in seconds: enough for the slowest handler, and for the answer."""
+        slowest = self.app.slowest
+        timeout = self.settings.timeout or min(
+            max(int(slowest.timeout) + 5 if slowest else 0, 30), most
+        )
+        if timeout > most:
+            raise ConfigurationError(f"timeout is {timeout} s, but {platform} allows only {most}")
+        if slowest and slowest.timeout > timeout:
+            limit = (
+                f"the setting timeout is {timeout}"
+                if self.settings.timeout
+                else f"{platform} allows {most}"
+            )
+            raise ConfigurationError(
+                f"{slowest.name} may take {slowest.timeout:g} s, but {limit}: shorten the "
+                "handler's timeout, or run it in a worker"
+            )
+        return timeout
+
+
+def slug_of(name: str, most: int = 20) -> str:
+    text = "-".join(re.findall("[a-z0-9]+", name.lower()))
+    return (text if text[:1].isalpha() else f"app-{text}")[:most].rstrip("-")
+
+
+def unique_names(names: list[str], spell: Callable[[str], str]) -> dict[str, str]:
+    """`spell` may give two names the same spelling. The later ones then get a number."""
+    found: dict[str, str] = {}
+    taken: set[str] = set()
+    for name in sorted(names):
+        spelled, number = spell(name), 1
+        while (bare := re.sub("[_-]", "", spelled)) in taken:  # A target may drop these marks.
+            spelled, number = f"{spell(name)}{number + 1}", number + 1
+        found[name] = spelled
+        taken.add(bare)
+    return found
+
+
+def read_pyproject(root: Path) -> dict[str, Any]:
+    path = root / "pyproject.toml"
+    try:
+        if not path.exists():
+            return {}
+        if path.stat().st_size > _MOST_BYTES:
+            raise ValueError("it is larger than 1 MiB")
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise ConfigurationError(f"cannot read {path.name}: {one_line(str(error))}") from None
+
+
+def read_settings(root: Path, flags: dict[str, Any]) -> Settings:
+    """Flags replace the table's values, but add to its variables and permissions."""
+    tools = read_pyproject(root).get("tool")
+    table = tools.get("eventsource-fn", {}) if isinstance(tools, dict) else {}
+    try:
+        settings = msgspec.convert(table, Settings)
+    except msgspec.ValidationError as error:
+        raise ConfigurationError(f"pyproject.toml, [tool.eventsource-fn]: {error}") from None
+    given = {name.replace("_", "-"): value for name, value in flags.items() if value}
+    given["variables"] = {**settings.variables, **given.get("variables", {})}
+    given["permissions"] = [*table.get("permissions", ()), *given.get("permissions", ())]
+    try:
+        return msgspec.convert(table | given, Settings)
+    except msgspec.ValidationError as error:
+        raise ConfigurationError(f"a flag is wrong: {error}") from None
+
+
+def _is_dotted_name(text: str) -> bool:
+    return all(part.isidentifier() and not keyword.iskeyword(part) for part in text.split("."))

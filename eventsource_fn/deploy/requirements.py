@@ -1,0 +1,98 @@
+"""What a project needs installed. This package is not among it, since it is copied instead."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from ..app.errors import ConfigurationError
+from .project import Project, read_pyproject
+
+OURS = "eventsource-fn"
+
+# All that a function imports. The rest is the command line's.
+_IN_A_FUNCTION = ("msgspec", "cronsim")
+_EXTRAS_BY_SCHEME = {
+    "redis": "redis",
+    "amqp": "rabbitmq",
+    "kafka": "kafka",
+    "sqs|sns|eventbridge|dynamodb": "aws",
+    "pubsub|firestore": "gcp",
+    "storagequeue|servicebus|azuretable": "azure",
+    "http": "http",
+}
+
+
+def declared(project: Project, root: Path) -> tuple[list[str], set[str]]:
+    """The project's own lines, and the extras of ours that it or its variables name."""
+    lines, extras = [], set()
+    for line in _lines(project, root):
+        requirement = parsed(line)
+        if requirement and canonicalize_name(requirement.name) == OURS:
+            extras |= requirement.extras
+        elif requirement or not re.search(r"eventsource[-_]fn|^(-e\s*)?\.$", line):
+            lines.append(line)
+    urls = [v for k, v in project.settings.environment.items() if k.startswith("EVENTSOURCE_FN_")]
+    for schemes, extra in _EXTRAS_BY_SCHEME.items():
+        extras |= {extra for url in urls if re.match(f"({schemes})[a-z+]*://", url)}
+    return lines, extras
+
+
+def ours(project: Project, extras: Iterable[str], *, has_commands: bool = False) -> list[str]:
+    """What this package needs. Its own two are at the versions that the app was tried with."""
+    try:
+        listed = [Requirement(each) for each in importlib.metadata.requires(OURS) or ()]
+        lines = [f"{name}=={importlib.metadata.version(name)}" for name in _IN_A_FUNCTION]
+    except importlib.metadata.PackageNotFoundError:
+        raise ConfigurationError(f"{OURS} must be installed, not only on the path") from None
+    for each in listed:
+        marker, each.marker = each.marker, None
+        is_named = marker and any(marker.evaluate({"extra": extra}) for extra in extras)
+        is_for_commands = has_commands and not marker and each.name not in _IN_A_FUNCTION
+        if (is_named and "extra" in str(marker)) or is_for_commands:
+            lines.append(str(each))
+    if any(each.timezone != "UTC" for each in project.app.schedules.values()):
+        lines.append("tzdata")  # A small image may have no zones of its own.
+    return sorted({line for line in lines if not line.startswith(OURS)})
+
+
+def requirements_file(
+    project: Project, root: Path, extras: Iterable[str], *, has_commands: bool = False
+) -> str:
+    lines, named = declared(project, root)
+    lines += ours(project, {*named, *extras}, has_commands=has_commands)
+    return "\n".join([f"# {OURS} itself is not on PyPI, so `build` copies it in.", *lines, ""])
+
+
+def parsed(line: str) -> Requirement | None:
+    """None for a path, a URL or an option of pip's."""
+    try:
+        return Requirement(line)
+    except InvalidRequirement:
+        return None
+
+
+def _lines(project: Project, root: Path) -> list[str]:
+    if project.settings.dependencies is not None:
+        return project.settings.dependencies
+    if (path := root / "requirements.txt").is_file():
+        try:
+            text = path.read_text("utf-8-sig")
+        except UnicodeError:
+            raise ConfigurationError("cannot read requirements.txt: save it as UTF-8") from None
+        # Hashes would have to cover what we add, too.
+        text = re.sub(r"\\\n|(^|\s)#.*|--hash[= ]\S+", " ", text, flags=re.MULTILINE)
+        return [line.strip() for line in text.splitlines() if line.strip()]
+    pyproject = read_pyproject(root)
+    table = pyproject.get("project", {})
+    is_elsewhere = "dependencies" in table.get("dynamic", ())
+    if is_elsewhere or ("dependencies" not in table and "poetry" in pyproject.get("tool", {})):
+        raise ConfigurationError(
+            "pyproject.toml has no [project] dependencies to read: export a requirements.txt"
+        )
+    return list(table.get("dependencies", ()))

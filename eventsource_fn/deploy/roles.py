@@ -1,0 +1,148 @@
+"""The actions that a function calls for each of our variables, and whether its role has them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+import msgspec
+
+from ..app.manifest import Manifest
+from ..runtimes.host import DEAD_LETTERS, EMIT_TO
+from ..stores import VARIABLE as DEDUPE_STORE
+from .findings import Finding
+from .functions import Function
+from .template import Link, Unknown, dig, listed, text_of
+
+# By a URL's scheme: the type and the naming key of its resource, what is called, and what is only
+# tried, to find a wrong name early.
+_CALLS = {
+    "sqs": ("AWS::SQS::Queue", "QueueName", ["sqs:SendMessage"], ["sqs:GetQueueUrl"]),
+    "sns": ("AWS::SNS::Topic", "TopicName", ["sns:Publish"], []),
+    "eventbridge": (
+        "AWS::Events::EventBus",
+        "Name",
+        ["events:PutEvents"],
+        ["events:DescribeEventBus"],
+    ),
+    "dynamodb": (
+        "AWS::DynamoDB::Table",
+        "TableName",
+        ["dynamodb:DeleteItem", "dynamodb:PutItem"],
+        [],
+    ),
+}
+# Those of SAM's policy templates that allow any of the above.
+_TEMPLATES = {
+    "SQSSendMessagePolicy": ["sqs:SendMessage*"],
+    "SNSPublishMessagePolicy": ["sns:Publish"],
+    "SNSCrudPolicy": ["sns:Publish"],
+    "EventBridgePutEventsPolicy": ["events:PutEvents"],
+    "DynamoDBCrudPolicy": ["dynamodb:DeleteItem", "dynamodb:PutItem"],
+    "DynamoDBWritePolicy": ["dynamodb:PutItem"],
+}
+_MANAGED = {
+    r"AWSLambda\w*ExecutionRole|AWSXrayWriteOnlyAccess|AWSXRayDaemonWriteAccess": [],
+    r"AdministratorAccess|PowerUserAccess": ["*"],
+    r"AmazonSQSFullAccess": ["sqs:*"],
+    r"AmazonSNSFullAccess": ["sns:*"],
+    r"AmazonDynamoDBFullAccess\w*": ["dynamodb:*"],
+    r"AmazonEventBridgeFullAccess|CloudWatchEventsFullAccess": ["events:*"],
+}
+_ATTACHED = ("AWS::IAM::Policy", "AWS::IAM::ManagedPolicy", "AWS::IAM::RolePolicy")
+
+
+class _Grant(msgspec.Struct, frozen=True):
+    actions: list[Any]
+    resources: list[Any] = msgspec.field(default_factory=lambda: ["*"])
+    is_denial: bool = False
+
+
+def actions_for(scheme: str, *, with_probes: bool) -> list[str]:
+    _, _, calls, probes = _CALLS.get(scheme, ("", "", [], []))
+    return sorted(calls + probes * with_probes)
+
+
+def check_role(app: Manifest, function: Function) -> Iterator[Finding]:
+    used = [DEAD_LETTERS] + [EMIT_TO] * app.may_emit + [DEDUPE_STORE] * bool(app.dedupe_handlers)
+    grants = list(_grants(function))
+    for variable in used:
+        scheme, _, location = text_of(function.variable(variable)).partition("://")
+        location = location.partition("?")[0]
+        kind, key, actions, _ = _CALLS.get(scheme, ("", "", [], []))
+        names = {function.template.find(kind, location, key), re.split("[:/]", location)[-1]}
+        for action in actions:
+            found = [it for it in grants if isinstance(it, _Grant) and _covers(it, action, names)]
+            if found and not any(each.is_denial for each in found):
+                continue
+            unknown = next((each for each in grants if isinstance(each, Unknown)), None)
+            fix = f"allow {action} on {location}"
+            if unknown and not found:
+                problem = f"only {unknown.why} could allow {action}, which {variable} needs"
+                yield Finding("unchecked", function.name, problem, fix)
+            else:
+                problem = f"its role lacks {action}, so every use of {variable} fails"
+                yield Finding("loss", function.name, problem, fix)
+
+
+def _covers(grant: _Grant, action: str, names: set[str | None]) -> bool:
+    def is_ours(resource: Any) -> bool:
+        last = re.split("[:/]", text_of(resource))[-1]
+        return isinstance(resource, Unknown) or any(fnmatchcase(it, last) for it in names if it)
+
+    is_named = any(fnmatchcase(action.lower(), text_of(it).lower()) for it in grant.actions)
+    return is_named and any(map(is_ours, grant.resources))
+
+
+def _grants(function: Function) -> Iterator[_Grant | Unknown]:
+    template, own = function.template, function.properties
+    if template.has_connectors(function.name):
+        yield Unknown("a connector")
+    if (role := own.get("Role")) is None:
+        for policy in listed(own.get("Policies")):
+            yield from _of_policy(function, policy)
+        # SAM adds these by itself.
+        for target in (
+            dig(own, "EventInvokeConfig", "DestinationConfig", "OnFailure", "Destination"),
+            dig(own, "DeadLetterQueue", "TargetArn"),
+        ):
+            yield _Grant(["sqs:SendMessage", "sns:Publish"], listed(target))
+    elif isinstance(role, Link) and template.type_of(role.resource) == "AWS::IAM::Role":
+        properties = template.properties(role.resource)
+        policies = listed(properties.get("Policies")) + listed(properties.get("ManagedPolicyArns"))
+        for name in (
+            it for kind in _ATTACHED for it in template.names_of(kind) if template.is_on(it)
+        ):
+            attached = template.properties(name)
+            policies += [attached] * (
+                role in listed(attached.get("Roles") or attached.get("RoleName"))
+            )
+        for policy in policies:
+            yield from _of_policy(function, policy)
+    else:
+        yield Unknown("a role from outside the template")
+
+
+def _of_policy(function: Function, policy: Any) -> Iterator[_Grant | Unknown]:
+    if isinstance(policy, Link):
+        policy = function.template.properties(policy.resource)
+    if isinstance(policy, Unknown):
+        yield policy
+    elif not isinstance(policy, dict):
+        name = text_of(policy).rpartition("/")[2]
+        found = (it for pattern, it in _MANAGED.items() if re.fullmatch(pattern, name))
+        actions = next(found, None)
+        yield Unknown(f"the managed policy {name}") if actions is None else _Grant(actions)
+    elif statements := dig(policy.get("PolicyDocument", policy), "Statement"):
+        for each in listed(statements):
+            if not isinstance(each, dict) or "NotAction" in each or "NotResource" in each:
+                yield each if isinstance(each, Unknown) else Unknown("a statement with a Not")
+            elif each.get("Effect") != "Deny" or "Condition" not in each:
+                is_denial = each.get("Effect") == "Deny"
+                yield _Grant(listed(each.get("Action")), listed(each.get("Resource")), is_denial)
+    else:
+        for name, parameters in policy.items():
+            values = list(parameters.values()) if isinstance(parameters, dict) else []
+            yield _Grant(_TEMPLATES.get(name, []), values)

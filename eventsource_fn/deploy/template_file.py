@@ -1,0 +1,109 @@
+"""Read a SAM template from YAML or JSON, and give its parameters their values."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..app.errors import ConfigurationError
+from ..app.text import one_line
+from ..codec.limits import MAX_DEPTH
+from .template import Template, dig
+
+_MAX_BYTES = 2**20  # CloudFormation's own limit
+_MOST_VALUES = 500_000  # YAML aliases can make a small file unfold into billions.
+
+
+class _Loader(yaml.SafeLoader):
+    pass
+
+
+def _short_form(loader: yaml.SafeLoader, tag: str, node: yaml.Node) -> dict[str, Any]:
+    value: Any
+    if isinstance(node, yaml.SequenceNode):
+        value = loader.construct_sequence(node, deep=True)
+    elif isinstance(node, yaml.MappingNode):
+        value = loader.construct_mapping(node, deep=True)
+    else:
+        value = node.value
+    return {tag if tag in ("Ref", "Condition") else f"Fn::{tag}": value}
+
+
+_Loader.add_multi_constructor("!", _short_form)
+
+
+def load_template(path: str, overrides: Sequence[str] = ()) -> Template:
+    document = _parse(path)
+    resources = dig(document, "Resources")
+    if not isinstance(resources, dict) or not resources:
+        raise ConfigurationError(f"{path} is not a SAM template: it has no Resources")
+    if odd := [name for name, each in resources.items() if not _is_resource(name, each)]:
+        raise ConfigurationError(f"{path}: cannot read the resource {one_line(str(odd[0]))}")
+    declared = document.get("Parameters")
+    declared = declared if isinstance(declared, dict) else {}
+    parameters = {
+        name: each["Default"]
+        for name, each in declared.items()
+        if dig(each, "Default") is not None and "SSM" not in str(each.get("Type"))
+    }
+    for name, has_value, value in (override.partition("=") for override in overrides):
+        if not has_value or name not in declared:
+            raise ConfigurationError(
+                f"--parameter takes KEY=VALUE; {path} has {', '.join(declared) or 'no keys'}"
+            )
+        parameters[name] = value
+    for name, value in parameters.items():
+        if "List" in str(dig(declared[name], "Type")):
+            parameters[name] = [item.strip() for item in str(value).split(",")]
+    return Template(document, parameters, Path(path).parent)
+
+
+def _is_resource(name: object, value: object) -> bool:
+    if isinstance(value, dict):
+        return isinstance(value.get("Condition", ""), str)
+    return str(name).startswith("Fn::")
+
+
+def _parse(path: str) -> Any:
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise ConfigurationError(f"{path} is larger than 1 MiB, CloudFormation's limit")
+        # JSON is YAML too, except for the tabs that editors indent it with.
+        is_json = data.lstrip(b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n").startswith(b"{")
+        document = json.loads(data) if is_json else yaml.load(data, _Loader)  # noqa: S506
+        _refuse_if_huge(document, path)
+    except OSError as error:
+        raise ConfigurationError(f"cannot read {path}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        raise ConfigurationError(f"{path}, line {error.lineno}: {error.msg}") from None
+    except yaml.MarkedYAMLError as error:
+        number = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigurationError(f"{path}, line {number}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigurationError(f"cannot read {path}: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise ConfigurationError(f"{path} is nested deeper than {MAX_DEPTH} levels") from None
+    return document
+
+
+def _refuse_if_huge(document: Any, path: str) -> None:
+    pending, seen = [(document, 0)], 0
+    while pending:
+        value, depth = pending.pop()
+        seen += 1
+        if depth > MAX_DEPTH:
+            raise RecursionError
+        if seen > _MOST_VALUES:
+            raise ConfigurationError(
+                f"the aliases of {path} unfold into over {_MOST_VALUES:,} values"
+            )
+        if isinstance(value, dict | list):
+            pending += (
+                (it, depth + 1) for it in (value.values() if isinstance(value, dict) else value)
+            )

@@ -1,0 +1,201 @@
+"""The rules for each kind of trigger: each finds one way in which a template loses events."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from ..app.errors import ConfigurationError
+from ..app.manifest import Manifest
+from ..runtimes.aws import PARTIAL_BATCH
+from ..runtimes.host import DEAD_LETTERS
+from .findings import Finding, known, number
+from .functions import LATEST
+from .queues import Queue, declared_partial, queue_of, reports_failures
+from .template import dig
+from .triggers import Trigger
+
+Rule = Callable[[Manifest, Trigger], Iterator[Finding]]
+
+
+def _input(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
+    for key in ("Input", "InputPath", "InputTransformer"):
+        if dig(trigger.properties, key) not in (None, "$"):
+            yield Finding(
+                "unchecked",
+                trigger.name,
+                f"its {key} takes the envelope away, and with it the event's type and id",
+                f"remove {key}: the function opens the envelope itself",
+            )
+
+
+def _partial_responses(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
+    try:
+        declared = declared_partial(trigger)
+    except ConfigurationError as error:
+        yield Finding("loss", trigger.function.name, "the function cannot start", str(error))
+        return
+    kinds = {"kinesis", "dynamodb"} if trigger.kind == "stream" else {trigger.kind}
+    if (named := sorted(kinds & declared)) and not reports_failures(trigger):
+        yield Finding(
+            "loss",
+            trigger.name,
+            f"{PARTIAL_BATCH} names {named[0]}, but this mapping does not read partial responses, "
+            "so every failed record is taken as handled",
+            "add FunctionResponseTypes: [ReportBatchItemFailures] to the mapping, "
+            f"or take {named[0]} out of the variable",
+        )
+
+
+def _redrive(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
+    queue, attempts = queue_of(trigger), app.policy.most_retries + 1
+    if queue.redrive_target is None:
+        yield Finding(
+            "loss",
+            queue.name,
+            "it has no redrive policy, so a message that keeps failing is deleted when it expires",
+            f"add a RedrivePolicy with a DLQ and a maxReceiveCount of {attempts + 1} or more",
+        )
+        return
+    if str(trigger.function.variable(DEAD_LETTERS)).partition("?")[0] == f"sqs://{queue.name}":
+        problem = f"{DEAD_LETTERS} names the queue itself, so a failing message circles for ever"
+        yield Finding("loss", queue.name, problem, "name its DLQ there")
+    if queue.max_receives <= attempts:
+        yield Finding(
+            "loss",
+            queue.name,
+            f"maxReceiveCount is {queue.max_receives}, not above the app's {attempts} attempts, "
+            "so messages are moved away before their retries, and with no cause",
+            f"raise maxReceiveCount to {attempts + 1} or more",
+        )
+    dlq = Queue(trigger.function.template, queue.redrive_target, "the DLQ of its queue")
+    if dlq.retention <= queue.retention and not dlq.is_fifo:
+        yield Finding(
+            "loss" if dlq.retention < queue.retention else "note",
+            dlq.name,
+            f"it keeps messages no longer than {queue.name}, and their age carries over, "
+            "so an old one expires as it arrives",
+            f"make its MessageRetentionPeriod longer than {queue.name}'s; the most is 1209600",
+        )
+
+
+def _visibility(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
+    queue = queue_of(trigger)
+    timeout = trigger.function.timeout
+    window = "MaximumBatchingWindowInSeconds"
+    needed = 6 * timeout + number(dig(trigger.properties, window), window, 0)
+    if queue.visibility < needed:
+        yield Finding(
+            "loss",
+            queue.name,
+            f"VisibilityTimeout is {queue.visibility} s for a timeout of {timeout} s, so a running "
+            "or throttled batch is delivered again and uses up its receives",
+            f"raise VisibilityTimeout to {needed}: six timeouts and the batching window",
+        )
+
+
+def _on_failure(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
+    is_direct = not trigger.via_queue and not _is_own_queue(trigger)
+    if is_direct and not known(trigger.function.on_failure(trigger.qualifier), "its destination"):
+        it = "it" if trigger.qualifier == LATEST else f"it as {trigger.qualifier}"
+        yield Finding(
+            "loss",
+            trigger.function.name,
+            f"{trigger.name} invokes {it} asynchronously, which has no on-failure destination, "
+            "so an event is discarded after two retries",
+            "add EventInvokeConfig.DestinationConfig.OnFailure, with an SQS queue",
+        )
+
+
+def _undeliverable(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
+    setting = "RedrivePolicy" if trigger.kind == "sns" else "DeadLetterConfig"
+    if _is_own_queue(trigger):
+        yield Finding(
+            "loss",
+            trigger.name,
+            "SqsSubscription makes a queue with no redrive policy, where failing messages expire",
+            "write out the queue, its DLQ, the subscription and an SQS event",
+        )
+    elif not known(dig(trigger.properties, setting), setting):
+        yield Finding(
+            "loss",
+            trigger.name,
+            f"it has no {setting}, so an event that cannot be handed over is dropped",
+            f"add a {setting} with an SQS queue",
+        )
+
+
+def _is_own_queue(trigger: Trigger) -> bool:
+    return not trigger.via_queue and bool(dig(trigger.properties, "SqsSubscription"))
+
+
+def _starting_position(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
+    if known(dig(trigger.properties, "StartingPosition"), "StartingPosition") == "LATEST":
+        yield Finding(
+            "loss",
+            trigger.name,
+            "it starts at LATEST, so records written while it is created or updated are skipped",
+            "set StartingPosition: TRIM_HORIZON",
+        )
+
+
+def _expiry(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
+    failure = known(dig(trigger.properties, "DestinationConfig", "OnFailure"), "its destination")
+    destination = dig(failure, "Destination")
+    fix = "set DestinationConfig.OnFailure to an S3 bucket, and a finite MaximumRetryAttempts"
+    if not destination:
+        problem = "it has no on-failure destination, so a failing record is discarded in the end"
+        yield Finding("loss", trigger.name, problem, fix)
+        return
+    limits = ("MaximumRetryAttempts", "MaximumRecordAgeInSeconds")
+    # With a destination, Kafka's mapping stops after ten retries by itself.
+    defaults = (10 if trigger.kind == "kafka" else -1, -1)
+    if all(
+        number(dig(trigger.properties, k), k, d) < 0 for k, d in zip(limits, defaults, strict=True)
+    ):
+        problem = "it retries without limit, so records behind a failing one expire unhandled"
+        yield Finding("loss", trigger.name, problem, fix)
+    target = known(dig(failure, "Type") or destination, "its destination")
+    if trigger.function.template.service_of(target) in ("sqs", "sns"):
+        problem = "SQS and SNS are sent only a failed record's position, and the record expires"
+        yield Finding("loss", trigger.name, problem, fix)
+
+
+def _windows(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
+    if number(dig(trigger.properties, "TumblingWindowInSeconds"), "its tumbling window", 0):
+        problem = "tumbling windows are not supported, so every batch fails"
+        yield Finding("loss", trigger.name, problem, "remove TumblingWindowInSeconds")
+
+
+def _broker_dead_letters(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
+    if not known(trigger.function.variable(DEAD_LETTERS), DEAD_LETTERS):
+        yield Finding(
+            "unchecked",
+            trigger.name,
+            "only the broker's own dead-letter exchange could catch a message that keeps failing",
+            f"set {DEAD_LETTERS}, or make sure that the queue has one",
+        )
+
+
+def _filters(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
+    if dig(trigger.properties, "FilterCriteria"):
+        problem = "its FilterCriteria discard every record that does not match, malformed ones too"
+        yield Finding("note", trigger.name, problem, "use app.ignore() for the types to leave out")
+
+
+def _not_known(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
+    problem = "this kind of trigger is not supported, or the template does not tell what it is"
+    yield Finding("unchecked", trigger.name, problem, "look at it by hand")
+
+
+_STREAM: list[Rule] = [_partial_responses, _starting_position, _expiry, _windows, _filters]
+_PUSHED: list[Rule] = [_on_failure, _undeliverable]
+_ONLY_INVOKED: list[Rule] = [_on_failure]
+RULES: dict[str, list[Rule]] = {
+    "sqs": [_partial_responses, _redrive, _visibility, _filters],
+    **dict.fromkeys(("kinesis", "dynamodb", "kafka", "stream"), _STREAM),
+    **dict.fromkeys(("sns", "schedule"), _PUSHED),
+    "rule": [*_PUSHED, _input],
+    **dict.fromkeys(("s3", "permission"), _ONLY_INVOKED),
+    "mq": [_broker_dead_letters, _filters],
+    "other": [_not_known],
+}

@@ -1,0 +1,385 @@
+import json
+import os
+import re
+import runpy
+from collections import Counter
+
+import boto3
+import botocore.client
+import pytest
+import yaml
+from botocore.exceptions import ClientError
+from cfnlint import api as cfn_lint
+from cfnlint.decode import cfn_yaml
+from kubernetes_validate import validate
+from pydantic import BaseModel
+from samtranslator.translator.transform import transform
+
+from eventsource_fn import App, Context, Event, Tick
+from eventsource_fn.codec.encoding import wrap
+from eventsource_fn.deploy.checks import check_template
+from eventsource_fn.deploy.functions import python_functions
+from eventsource_fn.deploy.generate import generate
+from eventsource_fn.deploy.patterns import bus_types
+from eventsource_fn.deploy.play import player_for
+from eventsource_fn.deploy.template_file import load_template
+from eventsource_fn.deploy.triggers import triggers_of
+from eventsource_fn.runtimes.aws import lambda_handler
+from eventsource_fn.testing import lambda_context, sqs_event
+from tests.support import ROOT
+from tests.support.buses import SqsBus, unique
+from tests.support.command import cli, one_error_line
+from tests.support.orders import Order, Shipped, order
+from tests.support.projects import AWKWARD, NEW, project_of, random_app, random_project
+from tests.support.shims import Azure
+from tests.support.tools import node, sam, terraform
+
+EXAMPLE = "generate", "examples/orders.py", "--target"
+
+
+def written(project, target, folder):
+    for name, text in generate(project, folder, target).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def test_the_roots_template_and_the_readmes_diagram_are_the_examples():
+    cli(*EXAMPLE, "sam", "--output", "template.yaml", "--check")
+    assert cli(*EXAMPLE, "sam").out == (ROOT / "template.yaml").read_text()
+    assert f"```mermaid\n{cli(*EXAMPLE, 'mermaid').out}```" in (ROOT / "README.md").read_text()
+    stale = cli(
+        *EXAMPLE, "sam", "--output", "template.yaml", "--check", "--memory", "1024", status=1
+    )
+    assert "template.yaml is out of date" in stale.err
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_apps_template_passes_cfn_lint_and_check_and_loses_nothing(seed, tmp_path, monkeypatch):
+    app, project = random_project(seed)
+    path = written(project, "sam", tmp_path) / "template.yaml"
+    document = json.loads(json.dumps(cfn_yaml.loads(path.read_text()), default=str))
+    function = next(iter(document["Resources"].values()))["Properties"]
+    function["CodeUri"] = "s3://bucket/key"
+    translated = transform(document, {}, type("NoPolicies", (), {"load": lambda _: {}})())
+    # E1029 takes any `${...}` outside a Sub for a mistake, and here it is a name.
+    config = cfn_lint.ManualArgs(regions=["us-east-1"], ignore_checks=["E1029"])
+    assert cfn_lint.lint(json.dumps(translated), config=config) == []
+    assert not any(
+        "Name" in it["Properties"]
+        for it in translated["Resources"].values()
+        if "Scheduler" in it["Type"]
+    )
+    template = load_template(str(path))
+    assert [it for it in check_template(project, template)[0] if it.level != "note"] == []
+    (loaded,) = python_functions(template)
+    assert loaded.variable("GREETING") == project.settings.variables["GREETING"]
+
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    types = bus_types(project.app)
+    bodies = [{"event_type": it, "fails": n} for it in types for n in (0, 1, 99)] + [{}]
+    for trigger in triggers_of(loaded):
+        if trigger.kind in ("sqs", "kinesis", "dynamodb", "schedule"):
+            outcomes, player = Counter(), player_for([loaded], trigger.name)
+            player.start(app, lambda _, outcome, seen=outcomes: seen.update([outcome]), 0)
+            player.run(wrap(json.dumps(each).encode()) for each in bodies)
+            assert outcomes["acked"] + outcomes["dead_lettered"] == len(bodies), outcomes
+
+
+def busy_app():
+    app = App("orders", max_retries=1)
+
+    @app.handler(dedupe=True)
+    async def ship(event: Order, ctx: Context):
+        assert ctx.attempt > event.fails
+        ctx.emit(Shipped(order=event.event_id))
+
+    return app
+
+
+@pytest.fixture
+def aws_calls(moto, monkeypatch):
+    """Sets a function up as the template does. Gives its calls, and those to deny."""
+    name, bus = unique(), SqsBus("sqs")
+    boto3.client("events").create_event_bus(Name=name)
+    boto3.client("dynamodb").create_table(
+        TableName=name,
+        BillingMode="PAY_PER_REQUEST",
+        KeySchema=[{"AttributeName": "id", "KeyType": "HASH"}],
+        AttributeDefinitions=[{"AttributeName": "id", "AttributeType": "S"}],
+    )
+    urls = {"EMIT_TO": f"eventbridge://{name}", "DEDUPE_STORE": f"dynamodb://{name}"}
+    for key, value in (
+        urls | {"DEAD_LETTERS": f"sqs://{bus.dlq_name}", "PARTIAL_BATCH": "sqs"}
+    ).items():
+        monkeypatch.setenv(f"EVENTSOURCE_FN_{key}", value)
+    monkeypatch.setenv("AWS_LAMBDA_RUNTIME_API", "unused")
+    calls, denied, call = Counter(), set(), botocore.client.BaseClient._make_api_call
+
+    def counted(client, operation, parameters):
+        calls[
+            action := f"{client.meta.service_model.service_name}:{operation.removesuffix('Batch')}"
+        ] += 1
+        if action in denied:
+            raise ClientError({"Error": {"Code": "AccessDeniedException"}}, operation)
+        return call(client, operation, parameters)
+
+    monkeypatch.setattr(botocore.client.BaseClient, "_make_api_call", counted)
+    return calls, denied
+
+
+def run_a_bad_day(app):
+    handler = lambda_handler(app)
+    events = [
+        order(f"{kind}-{n}", fails=fails)
+        for n in range(4)
+        for kind, fails in (("bad", 9), ("ok", 0))
+    ]
+    assert len(handler(sqs_event(*events), lambda_context())["batchItemFailures"]) == 4
+    assert handler(sqs_event(*events[:4], attempt=2), lambda_context()) == {"batchItemFailures": []}
+
+
+def test_the_role_has_exactly_what_the_function_and_its_poller_call(aws_calls, tmp_path):
+    run_a_bad_day(app := busy_app())
+    text = generate(project_of(app), tmp_path, "sam")["template.yaml"]
+    statements = cfn_yaml.loads(text)["Resources"]["OrdersFunction"]["Properties"]["Policies"][0]
+    allowed = {action for each in statements["Statement"] for action in each["Action"]}
+    assert allowed == {
+        *aws_calls[0],
+        "sqs:ReceiveMessage",
+        "sqs:DeleteMessage",
+        "sqs:GetQueueAttributes",
+    }
+
+
+def test_sams_own_policies_are_enough_at_the_cost_of_one_probe_each(aws_calls):
+    calls, denied = aws_calls
+    denied |= {"events:DescribeEventBus", "sqs:GetQueueUrl"}
+    run_a_bad_day(busy_app())
+    assert [calls[each] for each in denied] == [1, 1]
+    assert calls["sqs:SendMessage"] == 2
+
+
+def test_an_app_that_neither_emits_nor_dedupes_gets_no_bus_and_no_table(tmp_path):
+    app = App("quiet")
+
+    @app.handler(emits=())
+    def note(event: Order, ctx: Context): ...
+
+    assert not re.search(
+        "EventBus|DynamoDB|events:", generate(project_of(app), tmp_path, "sam")["template.yaml"]
+    )
+
+
+def test_settings_come_from_the_table_and_flags_add_to_them(tmp_path):
+    cli("init", tmp_path)
+    text = (tmp_path / "pyproject.toml").read_text()
+    saved = re.sub("(?m)^# (?=[\\w-]+ =)", "", text).replace("\n", "\r\n")
+    (tmp_path / "pyproject.toml").write_text(saved, "utf-8-sig")
+    flags = "--env", "MODE=a=b", "--allow", "ses:SendEmail=*", "--memory", "256", "--trigger", "sns"
+    out = cli("generate", "app.py", "--target", "sam", *flags, cwd=tmp_path).out
+    for part in (
+        "TABLE: orders",
+        "MODE: a=b",
+        "s3:GetObject",
+        "ses:SendEmail",
+        "MemorySize: 256",
+        "SNS::Subscription",
+        "oncall@",
+    ):
+        assert part in out
+    (tmp_path / "pyproject.toml").write_text(text.replace("memory", "memmory"))
+    assert "unknown field `memmory`" in one_error_line(
+        cli("generate", "app.py", "--target", "sam", cwd=tmp_path, status=2)
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("sam --trigger kafka", "no trigger kafka"),
+        ("sam --trigger msk", "takes the ARN"),
+        ("sam --trigger s3", "needs a handler of S3"),
+        ("sam --timeout 5", "charge_card may take 10 s"),
+        ("sam --env EVENTSOURCE_FN_PARTIAL_BATCH=kafka", "generate sets it"),
+        ("sam --memory 1", ">= 128"),
+        ("terraform-gcp --trigger pubsub --timeout 900", "allows only 590"),
+        ("kubernetes", "needs --output"),
+    ],
+)
+def test_what_cannot_be_deployed_is_refused(flags, reason):
+    assert reason in one_error_line(cli(*EXAMPLE, *flags.split(), status=2))
+
+
+def test_generate_replaces_no_file_of_the_users_that_it_was_not_given(tmp_path):
+    (tmp_path / "Dockerfile").write_text(theirs := "CMD eventsource-fn worker app.py")
+    cli(*EXAMPLE, "kubernetes", "--output", tmp_path, status=2)
+    assert [(it.name, it.read_text()) for it in tmp_path.iterdir()] == [("Dockerfile", theirs)]
+    for _ in range(2):
+        cli(*EXAMPLE, "azure", "--output", tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_kubernetes_manifests_are_valid(seed, tmp_path):
+    project = project_of(
+        random_app(seed), keda="http://prometheus:9090", variables={"NAME": "$(HOME)"}
+    )
+    worker, *jobs, scaled = yaml.safe_load_all(
+        generate(project, tmp_path, "kubernetes")["kubernetes.yaml"]
+    )
+    for manifest in (worker, *jobs):
+        validate(manifest, "1.33", strict=True)
+    (container,) = worker["spec"]["template"]["spec"]["containers"]
+    assert {"name": "NAME", "value": "$$(HOME)"} in container["env"]
+    assert (len(jobs), "--no-jobs" in container["args"]) == (len(project.app.jobs), True)
+    assert scaled["spec"]["scaleTargetRef"]["name"] == worker["metadata"]["name"]
+
+
+def test_azures_files_index_a_function_for_each_trigger(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    triggers = "--trigger", "servicebus=shop?subscription=orders", "--trigger", "eventhubs"
+    cli(*EXAMPLE, "azure", *triggers, "--output", tmp_path)
+    functions = runpy.run_path(str(tmp_path / "function_app.py"))["functions"]
+    names = ["service_bus_shop_orders", "event_hub_orders", "storage_orders", "job_release_stock"]
+    assert list(Azure(None, functions).functions) == names
+    host = json.loads((tmp_path / "host.json").read_text())
+    assert (host["functionTimeout"], os.environ["EVENTSOURCE_FN_TIMEOUT"]) == ("00:00:30", "30")
+
+
+class Address(BaseModel):
+    lines: tuple[str, int]
+
+
+class Moved(BaseModel):
+    to: Address
+
+
+class Tree(Event):
+    home: Address
+    children: "list[Tree]" = []
+
+
+def described_app():
+    app = random_app(1)
+
+    @app.handler(emits=Tree | Moved)
+    def move(event: Moved | Tree, ctx: Context): ...
+
+    for name in AWKWARD:
+
+        @app.schedule("0 0 * * *", name=f"<b>{name}</b>", emits=[Shipped])
+        def job(tick: Tick): ...
+
+    return app
+
+
+VALIDATE = """
+import { readFileSync } from "node:fs";
+import { Parser } from "@asyncapi/parser";
+import { JSDOM } from "jsdom";
+const { document, diagnostics } = await new Parser().parse(readFileSync(process.argv[1], "utf8"));
+const errors = diagnostics.filter((it) => it.severity == 0).map((it) => it.message);
+globalThis.window = new JSDOM("").window;
+const mermaid = (await import("mermaid")).default;
+await mermaid.parse(readFileSync(process.argv[2], "utf8"));
+console.log(JSON.stringify([errors, document?.allMessages().map((it) => it.name())]));
+"""
+
+
+@pytest.mark.slow
+def test_asyncapi_and_mermaid_pass_their_own_parsers(tmp_path):
+    project = project_of(described_app())
+    written(project, "asyncapi", written(project, "mermaid", tmp_path))
+    errors, names = json.loads(node(VALIDATE, tmp_path / "asyncapi.yaml", tmp_path / "diagram.mmd"))
+    assert (errors, set(names)) == ([], {*project.app.handled_types, "Shipped"})
+    schemas = yaml.safe_load((tmp_path / "asyncapi.yaml").read_text())["components"]["schemas"]
+    assert schemas["Moved"]["required"] == ["to"]
+    assert "<b>" not in (tmp_path / "diagram.mmd").read_text()
+
+
+@pytest.mark.slow
+def test_the_real_sam_validates_and_builds_a_new_project(tmp_path):
+    cli("init", tmp_path)
+    triggers = [it for kind in ("sns", "kinesis", "dynamodb") for it in ("--trigger", kind)]
+    cli(
+        "generate",
+        "app.py",
+        "--target",
+        "sam",
+        "--output",
+        "template.yaml",
+        *triggers,
+        cwd=tmp_path,
+    )
+    sam(tmp_path, "validate", "--lint")
+    sam(tmp_path, "build")
+    (built,) = (tmp_path / ".aws-sam/build").glob("*Function")
+    assert {"handler.py", "app.py", "eventsource_fn", "msgspec"} <= set(os.listdir(built))
+    (tmp_path / "payload.json").write_text(
+        sam(
+            tmp_path,
+            "local",
+            "generate-event",
+            "sqs",
+            "receive-message",
+            "--body",
+            r"{\"event_type\": \"OrderAccepted\", \"order_id\": \"A-7\"}",
+        )
+    )
+    assert "confirming A-7" in cli("invoke", "app.py", "--event", "payload.json", cwd=tmp_path).out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "seed"), [("terraform-aws", 0), ("terraform-aws", 4), ("terraform-gcp", 3)]
+)
+def test_terraform_validates_it_and_finds_it_well_formatted(target, seed, tmp_path):
+    app, project = random_project(seed)
+    if target == "terraform-gcp":
+        (shop := App("shop")).include(app)
+        shop.include(busy_app())
+        triggers = ["pubsub=projects/theirs/topics/orders"]
+        project = project_of(shop, triggers=triggers, alarm_email="oncall@example.com")
+    (tmp_path / "build").mkdir()
+    for name in ("function.zip", "gcp.zip"):
+        (tmp_path / "build" / name).touch()
+    assert "Warning" not in terraform(written(project, target, tmp_path), "validate")
+    terraform(tmp_path, "fmt", "-check", "-diff")
+
+
+PROVIDER = """
+provider "aws" {
+  skip_metadata_api_check = true
+  s3_use_path_style       = true
+}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_terraform_applies_it_to_moto_and_an_event_reaches_the_queue(moto, tmp_path):
+    cli("init", tmp_path)
+    cli("build", "app.py", "--output", "build/function.zip", cwd=tmp_path)
+    (app := App(unique())).include(described_app())
+    app.include(busy_app())
+    variables = {f"NAME_{n}": text for n, text in enumerate(AWKWARD)}
+    # The provider asks for a bucket's tags at a host that is named after the account, and so is not
+    # moto's. That leaves out the triggers that make a bucket.
+    triggers = [it for it in NEW if it not in ("s3", "kinesis", "dynamodb")]
+    written(project_of(app, triggers=triggers, variables=variables), "terraform-aws", tmp_path)
+    (tmp_path / "provider.tf").write_text(PROVIDER)
+    terraform(tmp_path, "apply", "-auto-approve", "-parallelism=30")
+    function = boto3.client("lambda").get_function_configuration(FunctionName=app.name)
+    assert function["Environment"]["Variables"].items() >= variables.items()
+    entry = {"EventBusName": app.name, "Source": "test", "DetailType": "Order", "Detail": "{}"}
+    for mapping in boto3.client("lambda").list_event_source_mappings(FunctionName=app.name)[
+        "EventSourceMappings"
+    ]:
+        boto3.client("lambda").delete_event_source_mapping(
+            UUID=mapping["UUID"]
+        )  # moto would run it
+    boto3.client("events").put_events(Entries=[entry])
+    sqs = boto3.client("sqs")
+    url = sqs.get_queue_url(QueueName=app.name)["QueueUrl"]
+    assert '"Order"' in sqs.receive_message(QueueUrl=url)["Messages"][0]["Body"]
