@@ -92,7 +92,9 @@ def _parsed(path: Path) -> ast.Module | None:
 def _defines(tree: ast.Module, name: str) -> bool:
     for node in ast.walk(tree):
         match node:
-            case ast.Name(id=found, ctx=ast.Store()) | ast.FunctionDef(name=found) if found == name:
+            case ast.Name(id=found, ctx=ast.Store()) if found == name:
+                return True
+            case ast.FunctionDef(name=found) | ast.ClassDef(name=found) if found == name:
                 return True
             case ast.alias(name=found, asname=alias) if (alias or found) in (name, "*"):
                 return True

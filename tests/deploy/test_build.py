@@ -63,7 +63,7 @@ def test_the_zip_has_the_project_and_nothing_private_and_is_the_same_each_time(t
     assert not [
         it
         for it in names
-        if it in LEFT_OUT or it.startswith(("idna", "boto", "click", "eventsource_fn/cli"))
+        if it in LEFT_OUT or it.startswith(("idna", "boto", "click", "eventsource_fn/cli/"))
     ]
     code = "import handler; handler.handler({'event_type': 'OrderAccepted', 'order_id': 'A'}, None)"
     assert run(sys.executable, "-S", "-E", "-c", code, cwd=task) == "confirming A\n"

@@ -365,7 +365,8 @@ def test_an_alias_needs_a_destination_of_its_own(tmp_path, qualifier, expected):
     text = PLAIN.replace("    Condition: Never\n", "").replace(
         "Fn, Dest", f"Fn, Qualifier: {qualifier}, Dest"
     )
-    rule = "  X: {Type: 'AWS::Events::Rule', Properties: {Targets: [{Arn: !Ref Live, DeadLetterConfig: {Arn: x}}]}}"
+    target = "{Arn: !Ref Live, DeadLetterConfig: {Arn: x}}"
+    rule = "  X: {Type: 'AWS::Events::Rule', Properties: {Targets: [" + target + "]}}"
     assert summary(tmp_path, text + ALIAS + rule) == expected
 
 
@@ -412,7 +413,8 @@ def with_receipts():
 def test_the_dedupe_table_and_the_right_to_use_it(tmp_path, policies, key, expected):
     variables = "Environment: {Variables: {EVENTSOURCE_FN_DEDUPE_STORE: !Sub 'dynamodb://${T}'}}"
     text = PUBLISHED.replace("AutoPublishAlias: live", f"{variables}, {policies}") + (
-        f"  T: {{Type: 'AWS::Serverless::SimpleTable', Properties: {{PrimaryKey: {{Name: {key}, Type: String}}}}}}\n"
+        "  T: {Type: 'AWS::Serverless::SimpleTable', "
+        f"Properties: {{PrimaryKey: {{Name: {key}, Type: String}}}}}}\n"
         "  R: {Type: 'AWS::IAM::Role'}\n"
         "  P: {Type: 'AWS::IAM::Policy', Properties: {Roles: [!Ref R], PolicyDocument: "
         "{Statement: {Effect: Allow, Action: 'dynamodb:*Item', Resource: '*'}}}}"

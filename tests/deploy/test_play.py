@@ -109,7 +109,8 @@ def test_a_stream_is_bisected_and_retried_and_then_goes_to_its_destination(
     ]
     flags = {"app": "tests.support.on_call_app", "events": events, "trigger": "kinesis"}
     unrelated = "CodeUri: runtimes/aws-lambda", "CodeUri: s3://bucket/key"
-    outcomes = play(tmp_path, NO_DEAD_LETTERS, unrelated, edit, **flags, status=status)
+    stream = 'Default: ""', "Default: arn:aws:kinesis:eu-west-1:123456789012:stream/orders"
+    outcomes = play(tmp_path, NO_DEAD_LETTERS, unrelated, stream, edit, **flags, status=status)
     assert last_of(outcomes) == {f"e-{n}": "acked" for n in range(6)} | {"e-2": bad}
     assert (len(outcomes["e-0"]), len(outcomes["e-2"])) == (1, 13)
 

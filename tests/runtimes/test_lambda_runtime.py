@@ -141,7 +141,7 @@ def test_a_poison_message_ends_in_the_dlq_and_its_neighbours_run_once(function):
 
     assert [error["errorType"] for error in errors] == ["HandlerDispatchError"] * 2
     assert "charge_card: ConnectionError: the bank did not answer" in errors[0]["errorMessage"]
-    (letter,) = asyncio.run(source.dead_letters())
+    (letter,) = asyncio.run(source.dead_letters("shop"))
     assert (letter.event_id, letter.error_type, letter.attempts) == ("poison", "ConnectionError", 4)
     accepted = [json.loads(each["Body"])["order_id"] for each in emitted.receive()]
     assert sorted(accepted) == ["a", "b"] + ["poison"] * 4  # Its other handler succeeds each time.
