@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,6 +13,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import click
+from msgspec.structs import replace
 
 from ..app.errors import ConfigurationError
 from ..app.text import one_line
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
     from ..deploy.template import Template
 
 _runtime = options.stack(
+    click.option("--env", multiple=True, metavar="NAME=VALUE", help="A variable; repeatable."),
     click.option(
         "--python-version", type=click.Choice(PYTHON_VERSIONS), help="[default: this Python's]"
     ),
@@ -66,7 +70,6 @@ def init(folder: Path) -> None:
 @click.option(
     "--timeout", type=click.IntRange(1), metavar="SECONDS", help="[default: from the handlers']"
 )
-@click.option("--env", multiple=True, metavar="NAME=VALUE", help="A variable; repeatable.")
 @click.option(
     "--allow",
     multiple=True,
@@ -88,7 +91,6 @@ def generate(
     target: str,
     output: Path | None,
     check: bool,
-    env: tuple[str, ...],
     allow: tuple[str, ...],
     **flags: Any,
 ) -> None:
@@ -96,12 +98,16 @@ def generate(
 
     Each flag can also be a key of [tool.eventsource-fn] in pyproject.toml.
     """
-    flags["variables"] = dict(_pair(each, "--env", "NAME=VALUE") for each in env)
     pairs = [_pair(each, "--allow", "ACTION=ARN") for each in allow]
     flags["permissions"] = [{"actions": a.split(","), "resources": [r]} for a, r in pairs]
-    files = files_for(_project(reference, flags), Path.cwd(), target)
-    (first, text), *others = files.items()
     is_a_folder = target in ("azure", "kubernetes")
+    folder = (
+        Path() if output is None else output if is_a_folder or output.is_dir() else output.parent
+    )
+    project = _project(reference, flags)
+    if folder.resolve().is_relative_to(Path.cwd()):
+        project = replace(project, path=Path(os.path.relpath(".", folder)).as_posix())
+    (first, text), *others = files_for(project, Path.cwd(), target).items()
     if output is None:
         if check or is_a_folder:
             raise ConfigurationError(
@@ -111,10 +117,9 @@ def generate(
         for name, _ in filter(lambda it: not _is_current(Path(it[0]), it[1]), others):
             click.echo(f"note: `sam build` also needs {name}, which --output writes", err=True)
         return
-    is_a_folder = is_a_folder or output.is_dir()
-    folder = output if is_a_folder else output.parent
-    paths = {folder / first if is_a_folder else output: text} | {folder / n: t for n, t in others}
-    _check(paths) if check else _write(paths, may_replace=None if is_a_folder else output)
+    named = None if folder == output else output
+    paths = {named or folder / first: text} | {folder / name: it for name, it in others}
+    _check(paths) if check else _write(paths, named)
 
 
 @click.command()
@@ -138,6 +143,12 @@ def build(reference: str, output: Path, target: str, **flags: Any) -> None:
     click.echo(
         f"wrote {one_line(str(output))}: {built.file_count:,} files, {built.size / 1e6:.1f} MB"
     )
+    if built.withheld:
+        click.echo(
+            f"note: left out, as ignored by git or perhaps secret: "
+            f"{one_line(', '.join(built.withheld), 400)}; `include` in pyproject.toml keeps a file",
+            err=True,
+        )
     if target == "lambda" and not built.is_compiled:
         click.echo(
             f"note: with python{version} on the path, it would hold bytecode, and start faster",
@@ -146,6 +157,7 @@ def build(reference: str, output: Path, target: str, **flags: Any) -> None:
 
 
 def _project(reference: str, flags: dict[str, Any]) -> Project:
+    flags["variables"] = dict(_pair(each, "--env", "NAME=VALUE") for each in flags.pop("env"))
     settings = read_settings(Path.cwd(), flags)
     supply_variables(settings.environment)
     with redirect_stdout(sys.stderr):  # What the app prints is no part of a generated file.
@@ -199,10 +211,10 @@ def _check(paths: dict[Path, str]) -> None:
     raise click.exceptions.Exit(1 if stale else 0)
 
 
-def _write(paths: dict[Path, str], may_replace: Path | None) -> None:
-    """Of the files that the user has not named, only our own are replaced."""
+def _write(paths: dict[Path, str], named: Path | None) -> None:
+    """Only our own files are replaced, and the one that is named, unless it is someone's work."""
     with _writing():
-        existing = [path for path in paths if path.is_file() and path != may_replace]
+        existing = [it for it in paths if it.is_file() and (it != named or _is_code(it))]
         ours = [path for path in existing if NOTICE.encode() in path.read_bytes()]
         # JSON cannot hold the notice, so it counts as ours if it stands beside a file that does.
         for path in existing:
@@ -214,6 +226,11 @@ def _write(paths: dict[Path, str], may_replace: Path | None) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, "utf-8", newline="\n")
     click.echo(f"wrote {one_line(', '.join(map(str, paths)), 1000)}", err=True)
+
+
+def _is_code(path: Path) -> bool:
+    is_infrastructure = re.search(rb'(?m)^\s*"?Resources"?\s*:|^resource "', path.read_bytes())
+    return path.suffix == ".py" or bool(is_infrastructure)
 
 
 @contextmanager

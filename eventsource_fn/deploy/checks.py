@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from ..app.manifest import Manifest
 from .entry_points import LAMBDA_HANDLER, Runs, what_runs
-from .findings import Finding, UnresolvedError
+from .findings import Finding, UnresolvedError, number
 from .functions import Function, python_functions, running_the_app
 from .jobs import check_jobs, scheduled_jobs
-from .patterns import check_patterns
+from .patterns import check_own_events, check_patterns
 from .project import Project
 from .roles import check_role
 from .template import Template
@@ -39,6 +39,7 @@ def check_template(
         rules = [
             _handler(project, function),
             _timeout(app, function, own),
+            _concurrency(function),
             check_spelling(function),
         ]
         rules += [check_variable(app, function, name) for name in URL_SCHEMES]
@@ -53,6 +54,7 @@ def check_template(
         for each in RULES[trigger.kind]:
             findings += _unless_unresolved(each(app, trigger), trigger.name)
     findings += [*check_jobs(app, functions[0].name, triggers), *check_patterns(app, triggers)]
+    findings += [it for each in functions for it in check_own_events(app, each, triggers)]
     order = ["loss", "unchecked", "note"]
     return sorted(dict.fromkeys(findings), key=lambda it: order.index(it.level)), len(triggers)
 
@@ -76,6 +78,12 @@ def _handler(project: Project, function: Function) -> Iterator[Finding]:
     elif runs is Runs.SOMETHING_ELSE:
         problem = f"its Handler, {handler}, does not seem to run this app"
         yield Finding("unchecked", function.name, problem, fix)
+
+
+def _concurrency(function: Function) -> Iterator[Finding]:
+    key = "ReservedConcurrentExecutions"
+    if number(function.properties.get(key), key, 1) == 0:
+        yield Finding("loss", function.name, f"its {key} is 0, so it never runs", "remove that")
 
 
 def _timeout(app: Manifest, function: Function, triggers: list[Trigger]) -> Iterator[Finding]:

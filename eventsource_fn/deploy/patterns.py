@@ -9,10 +9,12 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ..app.manifest import Manifest
+from ..app.models import type_name
 from ..app.routes import ANY_TYPE
 from ..codec.aws_events import DynamoDBChange, S3Event
 from ..runtimes.host import EMIT_TO
 from .findings import Finding
+from .functions import Function
 from .template import Unknown, dig, listed, text_of
 from .triggers import Trigger
 
@@ -50,6 +52,28 @@ def check_patterns(app: Manifest, triggers: list[Trigger]) -> Iterator[Finding]:
         )
 
 
+def check_own_events(
+    app: Manifest, function: Function, triggers: list[Trigger]
+) -> Iterator[Finding]:
+    """What the app both emits and handles comes back only by a rule on the bus that it emits to."""
+    emitted = {type_name(cls) for each in app.handlers_and_jobs for cls in each.emits or ()}
+    scheme, _, bus = text_of(function.variable(EMIT_TO)).partition("?")[0].partition("://")
+    if scheme != "eventbridge" or not (own := sorted(emitted & app.handled_types)):
+        return
+    buses = [
+        dig(it.properties, "EventBusName") or "default" for it in triggers if it.kind == "rule"
+    ]
+    names = {text_of(it).rpartition("/")[2] for it in buses}
+    if bus.rpartition("/")[2] not in names:
+        is_certain = not any(isinstance(it, Unknown) for it in buses)
+        yield Finding(
+            "loss" if is_certain else "unchecked",
+            function.name,
+            f"it emits {', '.join(own)} to the bus {bus}, where no rule brings that back",
+            "add a rule with that EventBusName",
+        )
+
+
 def _types_of(trigger: Trigger) -> list[Any]:
     pattern = dig(trigger.properties, "Pattern") or dig(trigger.properties, "EventPattern")
     with suppress(ValueError, RecursionError):
@@ -64,12 +88,20 @@ def _admits(types: list[Any], name: str) -> bool:
                 return name.startswith(start)
             case {"suffix": str(end)}:
                 return name.endswith(end)
-            case {"anything-but": str() | list() as others}:
+            case {"anything-but": dict() as inner}:
+                return not any(matches({k: it}) for k, v in inner.items() for it in listed(v))
+            case {"anything-but": others}:
                 return name not in listed(others)
+            case {"exists": exists}:
+                return text_of(exists) == "true"
+            case {"prefix": {"equals-ignore-case": str(start)}}:
+                return name.lower().startswith(start.lower())
+            case {"suffix": {"equals-ignore-case": str(end)}}:
+                return name.lower().endswith(end.lower())
             case {"wildcard": str(pattern)}:
                 return fnmatchcase(name, pattern)
             case {"equals-ignore-case": str(text)}:
                 return name.lower() == text.lower()
-        return isinstance(matcher, dict | Unknown) or matcher == name
+        return isinstance(matcher, Unknown) or matcher == name
 
     return not types or any(map(matches, types))

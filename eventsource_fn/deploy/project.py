@@ -42,6 +42,7 @@ class Settings(
     keda: str | None = None
     dependencies: list[str] | None = None  # in place of the project's
     exclude: list[str] = []
+    include: list[str] = []
 
     @property
     def environment(self) -> dict[str, str]:
@@ -90,6 +91,7 @@ class Project(msgspec.Struct, frozen=True):
     app: Manifest
     entry: Entry
     settings: Settings
+    path: str = "."  # to the project's root, from where the generated files go
 
     @property
     def slug(self) -> str:

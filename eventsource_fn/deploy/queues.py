@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from typing import Any
 
 from ..runtimes.aws import PARTIAL_BATCH, partial_sources
 from .findings import UnresolvedError, known, number
-from .template import Link, Template, Unknown, dig, text_of
+from .template import Link, Template, Unknown, dig, listed, text_of
 from .triggers import Trigger
 
 _FOUR_DAYS = 345_600
@@ -21,7 +22,27 @@ class Queue:
         if not (name := template.find("AWS::SQS::Queue", known(reference, role), "QueueName")):
             raise UnresolvedError(f"{role}, {text_of(reference)}, is not defined in this template")
         self.name = name
+        self._template = template
         self._properties = template.properties(self.name)
+
+    def lets_send(self, service: str) -> bool:
+        """Conditions on the sender are not looked at."""
+        template = self._template
+        kinds = "AWS::SQS::QueuePolicy", "AWS::SQS::QueueInlinePolicy"
+        for name in (it for kind in kinds for it in template.names_of(kind)):
+            policy = template.with_resource_on(name).properties(name)
+            queues = listed(known(policy.get("Queues") or policy.get("Queue"), "a policy's queue"))
+            if any(self.name in text_of(known(it, "a policy's queue")) for it in queues):
+                document = known(policy.get("PolicyDocument"), "its queue's policy")
+                if any(_allows_sending(it, service) for it in listed(dig(document, "Statement"))):
+                    return True
+        if template.names_of("AWS::Serverless::Connector"):
+            raise UnresolvedError("a connector may write its queue's policy")
+        return False
+
+    @property
+    def has_the_key_of_aws(self) -> bool:
+        return self._properties.get("KmsMasterKeyId") == "alias/aws/sqs"
 
     @property
     def is_fifo(self) -> bool:
@@ -50,6 +71,17 @@ class Queue:
         policy = known(self._properties.get("RedrivePolicy"), "RedrivePolicy")
         with suppress(ValueError):
             return json.loads(policy) if isinstance(policy, str) else policy
+
+
+def _allows_sending(statement: Any, service: str) -> bool:
+    principal = dig(known(statement, "its queue's policy"), "Principal")
+    anyone = principal == "*" or dig(principal, "AWS") == "*"
+    actions = (text_of(it).lower() for it in listed(dig(statement, "Action")))
+    return (
+        dig(statement, "Effect") == "Allow"
+        and (anyone or service in listed(dig(principal, "Service")))
+        and any(fnmatchcase("sqs:sendmessage", it) for it in actions)
+    )
 
 
 def queue_of(trigger: Trigger) -> Queue:

@@ -11,10 +11,12 @@ from ..runtimes.host import DEAD_LETTERS
 from .findings import Finding, known, number
 from .functions import LATEST
 from .queues import Queue, declared_partial, queue_of, reports_failures
-from .template import dig
+from .template import dig, text_of
 from .triggers import Trigger
 
 Rule = Callable[[Manifest, Trigger], Iterator[Finding]]
+
+_NEED_NO_POLICY = "RoleArn", "SqsSubscription"
 
 
 def _input(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
@@ -182,20 +184,45 @@ def _filters(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
         yield Finding("note", trigger.name, problem, "use app.ignore() for the types to leave out")
 
 
+def _switched_off(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
+    for key, off in (("Enabled", "false"), ("State", "DISABLED")):
+        if text_of(known(dig(trigger.properties, key), key)) == off:
+            problem = f"it has {key}: {off}, so its events are dropped, or expire unread"
+            yield Finding("loss", trigger.name, problem, f"remove {key}")
+
+
+def _may_send(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
+    """A service sends to a queue under the queue's own policy, unless it is given a role."""
+    # With the shorthand SqsSubscription, SAM writes the policy.
+    if not trigger.via_queue or any(dig(trigger.properties, it) for it in _NEED_NO_POLICY):
+        return
+    target = dig(trigger.properties, "Arn") or dig(trigger.properties, "Endpoint")
+    queue = Queue(trigger.function.template, target)
+    service = f"{'sns' if trigger.kind == 'sns' else 'events'}.amazonaws.com"
+    if not queue.lets_send(service):
+        problem = f"no policy of {queue.name} lets {service} send to it, so nothing arrives"
+        fix = "add an AWS::SQS::QueuePolicy that does, unless another stack has one"
+        yield Finding("unchecked", trigger.name, problem, fix)
+    if queue.has_the_key_of_aws:
+        problem = f"{service} cannot use the key alias/aws/sqs, so nothing arrives"
+        yield Finding("loss", queue.name, problem, "use SqsManagedSseEnabled, or your own key")
+
+
 def _not_known(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     problem = "this kind of trigger is not supported, or the template does not tell what it is"
     yield Finding("unchecked", trigger.name, problem, "look at it by hand")
 
 
-_STREAM: list[Rule] = [_partial_responses, _starting_position, _expiry, _windows, _filters]
-_PUSHED: list[Rule] = [_on_failure, _undeliverable]
+_MAPPED: list[Rule] = [_switched_off, _filters]
+_STREAM: list[Rule] = [_partial_responses, _starting_position, _expiry, _windows, *_MAPPED]
+_PUSHED: list[Rule] = [_on_failure, _undeliverable, _may_send]
 _ONLY_INVOKED: list[Rule] = [_on_failure]
 RULES: dict[str, list[Rule]] = {
-    "sqs": [_partial_responses, _redrive, _visibility, _filters],
+    "sqs": [_partial_responses, _redrive, _visibility, *_MAPPED],
     **dict.fromkeys(("kinesis", "dynamodb", "kafka", "stream"), _STREAM),
     **dict.fromkeys(("sns", "schedule"), _PUSHED),
-    "rule": [*_PUSHED, _input],
+    "rule": [*_PUSHED, _input, _switched_off],
     **dict.fromkeys(("s3", "permission"), _ONLY_INVOKED),
-    "mq": [_broker_dead_letters, _filters],
+    "mq": [_broker_dead_letters, *_MAPPED],
     "other": [_not_known],
 }

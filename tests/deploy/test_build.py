@@ -36,19 +36,30 @@ LEFT_OUT = [
     "env/lib/x.py",
     "terraform.tfstate",
     "notes/big.csv",
+    "plan.tfplan",
+    "id_rsa",
+    "config/credentials.json",
+    "server.pem",
+    "ignored/dump.sql",
 ]
+KEPT = ["src/shop/__init__.py", "src/shop/prices.json", "ca.pem", "ignored/a.py", "ignored/a.bin"]
 
 
 def test_the_zip_has_the_project_and_nothing_private_and_is_the_same_each_time(tmp_path):
     cli("init", tmp_path)
-    for name in (*LEFT_OUT, "src/shop/__init__.py", "src/shop/prices.json"):
+    for name in (*LEFT_OUT, *KEPT):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "app.py").rename(tmp_path / "src/shop/main.py")
-    settings = (tmp_path / "pyproject.toml").read_text() + 'exclude = ["notes"]'
+    (tmp_path / "server.pem").write_text("-----BEGIN PRIVATE KEY-----")
+    (tmp_path / ".gitignore").write_bytes(b"\xef\xbb\xbfignored/\r\n")
+    settings = (
+        tmp_path / "pyproject.toml"
+    ).read_text() + 'exclude = ["notes"]\ninclude = ["*.bin"]'
     needs = """dependencies = ["six", "eventsource-fn[aws]", "idna; python_version < '3.11'"]"""
     (tmp_path / "pyproject.toml").write_text(settings.replace("dependencies = []", needs))
-    cli("build", "src/shop/main.py", "--output", "first.zip", cwd=tmp_path)
+    done = cli("build", "src/shop/main.py", "--output", "first.zip", cwd=tmp_path)
+    assert "config/credentials.json, id_rsa, ignored/dump.sql, server.pem" in done.err
     os.utime(tmp_path / "src/shop/main.py", (0, 0))
     cli("build", "src/shop/main.py", "--output", "second.zip", cwd=tmp_path)
     assert (tmp_path / "first.zip").read_bytes() == (tmp_path / "second.zip").read_bytes()
@@ -57,7 +68,7 @@ def test_the_zip_has_the_project_and_nothing_private_and_is_the_same_each_time(t
         archive.extractall(task := tmp_path / ".task")
     assert names >= {
         "six.py",
-        "src/shop/prices.json",
+        *KEPT,
         f"__pycache__/handler.{sys.implementation.cache_tag}.pyc",
     }
     assert not [

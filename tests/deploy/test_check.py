@@ -242,7 +242,11 @@ Resources:
             "Targets: [{Arn: !GetAtt Fn.Arn, DeadLetterConfig: {Arn: x}}]",
             {("loss", "Fn")},
         ),
-        ("Events::Rule", "Targets: [{Arn: !GetAtt Q.Arn, DeadLetterConfig: {Arn: x}}]", set()),
+        (
+            "Events::Rule",
+            "Targets: [{Arn: !GetAtt Q.Arn, RoleArn: r, DeadLetterConfig: {Arn: x}}]",
+            set(),
+        ),
         ("Events::Rule", "Targets: [{Arn: !GetAtt Q.Arn}]", {("loss", "X")}),
         ("Events::Rule", "Targets: [{Arn: !GetAtt D.Arn}]", set()),
         ("Events::Rule", "Targets: [{Arn: !Sub 'function:${Stage}'}]", {("unchecked", "X")}),
@@ -436,7 +440,7 @@ OTHERS = """
 {job}
   Unrelated:
     Type: AWS::Serverless::Function
-    Properties: {CodeUri: tests/support, Handler: proxy.Proxy, Events: {Files: {Type: S3}}}
+    Properties: {CodeUri: tests/support, Handler: buses.unique, Events: {Files: {Type: S3}}}
   CdkHelper:
     Type: AWS::Lambda::Function
     Properties: {Handler: index.handler, Runtime: python3.13, Code: {ZipFile: "def handler(): 0"}}

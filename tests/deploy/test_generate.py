@@ -2,6 +2,7 @@ import json
 import os
 import re
 import runpy
+import sys
 from collections import Counter
 
 import boto3
@@ -32,7 +33,7 @@ from tests.support.command import cli, one_error_line
 from tests.support.orders import Order, Shipped, order
 from tests.support.projects import AWKWARD, NEW, project_of, random_app, random_project
 from tests.support.shims import Azure
-from tests.support.tools import node, sam, terraform
+from tests.support.tools import node, run, sam, terraform
 
 EXAMPLE = "generate", "examples/orders.py", "--target"
 
@@ -205,6 +206,8 @@ def test_settings_come_from_the_table_and_flags_add_to_them(tmp_path):
         ("sam --memory 1", ">= 128"),
         ("terraform-gcp --trigger pubsub --timeout 900", "allows only 590"),
         ("kubernetes", "needs --output"),
+        ("sam --env AWS_REGION=eu-west-1", "Lambda sets AWS_REGION"),
+        ("sam --env EVENTSOURCE_FN_EMIT_TO=kinesis://x", "must start with"),
     ],
 )
 def test_what_cannot_be_deployed_is_refused(flags, reason):
@@ -217,6 +220,51 @@ def test_generate_replaces_no_file_of_the_users_that_it_was_not_given(tmp_path):
     assert [(it.name, it.read_text()) for it in tmp_path.iterdir()] == [("Dockerfile", theirs)]
     for _ in range(2):
         cli(*EXAMPLE, "azure", "--output", tmp_path)
+    (tmp_path / "mine.yaml").write_text(theirs := "Resources:\n  Mine: {}")
+    cli(*EXAMPLE, "sam", "--output", tmp_path / "mine.yaml", status=2)
+    assert (tmp_path / "mine.yaml").read_text() == theirs
+
+
+def test_text_that_any_parser_would_take_for_a_number_or_a_boolean_is_quoted(tmp_path):
+    values = ["12e4567", "1e3", "0o17", "y"]
+    flags = [f"--env=V{number}={it}" for number, it in enumerate(values)]
+    cli(*EXAMPLE, "kubernetes", "--output", tmp_path, *flags)
+    assert all(f"value: '{it}'" in (tmp_path / "kubernetes.yaml").read_text() for it in values)
+
+
+def test_the_makefile_builds_from_another_folder_and_with_the_variables(tmp_path):
+    cli("init", root := tmp_path / "shop")
+    with (root / "app.py").open("a") as file:
+        file.write("import os\nassert os.environ['TABLE'] == 'a $b'")
+    flags = "--target", "sam", "--output", "infra/template.yaml", "--env", "TABLE=a $b"
+    cli("generate", "app.py", *flags, cwd=root)
+    settings = f"PROGRAM={sys.executable} -m eventsource_fn", f"ARTIFACTS_DIR={tmp_path}/out"
+    run("make", "-f", "sam/Makefile", "build-ShopFunction", *settings, cwd=root / "infra")
+    assert (tmp_path / "out/handler.py").exists()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("      EventPattern:", "      State: DISABLED\n      EventPattern:", "DISABLED"),
+        ("      EventBusName: !Ref ShopBus\n", "", "no rule brings that back"),
+        ("Service: [events.", "Service: [sns.", "no policy of ShopQueue"),
+        (
+            "      RedrivePolicy:",
+            "      KmsMasterKeyId: alias/aws/sqs\n      RedrivePolicy:",
+            "key",
+        ),
+        ("      EventSourceArn:", "      Enabled: false\n      EventSourceArn:", "expire unread"),
+        ("      Handler:", "      ReservedConcurrentExecutions: 0\n      Handler:", "never runs"),
+        ("[OrderAccepted, OrderPlaced]", "[{anything-but: {prefix: Order}}]", "no rule lets"),
+    ],
+)
+def test_check_finds_what_an_edit_has_broken(tmp_path, old, new, reason):
+    cli("init", root := tmp_path / "shop")
+    text = cli("generate", "app.py", "--target", "sam", cwd=root).out
+    (root / "template.yaml").write_text(text.replace(old, new, 1))
+    flags = "--template", "template.yaml", "--strict"
+    assert reason in cli("check", "app.py", *flags, cwd=root, status=1).out
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -26,13 +26,15 @@ class Built(msgspec.Struct, frozen=True):
     file_count: int
     size: int
     is_compiled: bool
+    withheld: list[str]
 
 
 def build(project: Project, root: Path, target: str, output: Path) -> Built:
     refuse_to_replace(output)
     with tempfile.TemporaryDirectory() as scratch:
         own, libraries = Path(scratch, "own"), Path(scratch, "libraries")
-        _copy(project_files(project, root), own)
+        sources, withheld = project_files(project, root)
+        _copy(sources, own)
         _copy(own_package(has_commands=target == "kubernetes"), libraries)
         for name, text in _entry_files(project, root, target).items():
             _add_entry_file(own / name, text, project)
@@ -43,7 +45,7 @@ def build(project: Project, root: Path, target: str, output: Path) -> Built:
         files = dict(files_under(libraries)) | dict(files_under(own))
         if target == "lambda":
             _refuse_too_large(files)
-        return Built(len(files), write(files, output), is_compiled)
+        return Built(len(files), write(files, output), is_compiled, withheld)
 
 
 def _entry_files(project: Project, root: Path, target: str) -> dict[str, str]:

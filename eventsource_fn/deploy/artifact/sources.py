@@ -2,40 +2,83 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from pathspec import GitIgnoreSpec
+
 from ...app.errors import ConfigurationError
+from ...app.text import one_line
 from ..generate.sam import MAKEFILE
 from ..project import Project
 from .output import is_earlier_build
 
 _LEFT_OUT_ANYWHERE = (
     *(".*", "*.env", "local.settings.json", "samconfig.*", "*.tfstate*", "*.tfvars*", "*.tf"),
+    *("tfplan", "*.tfplan"),
     *("tests", "test_*.py", "*_test.py", "conftest.py"),
     *("__pycache__", "*.pyc", "*.egg-info", "node_modules", "cdk.out"),
 )
+_SECRETS = (
+    *("*.env.*", "env.json", "credentials*", "secrets.*", "*.key", "*.p12", "*.pfx"),
+    *("id_rsa", "id_ecdsa", "id_ed25519"),
+)
+_CODE = (".py", ".so")  # Git often ignores code that is generated or compiled.
 _LEFT_OUT_AT_THE_TOP = ("build", "dist", "test", "eventsource_fn", "template.y*ml", MAKEFILE)
 _NOT_IN_A_FUNCTION = ("__main__.py", "cli", "deploy", "testing")
 
 
-def project_files(project: Project, root: Path) -> dict[str, Path]:
-    theirs = [each.removeprefix("./").strip("/") for each in project.settings.exclude]
+def project_files(project: Project, root: Path) -> tuple[dict[str, Path], list[str]]:
+    """With the names of those that are left out only because they may be secret."""
+    excluded = _patterns(project.settings.exclude)
+    included = _patterns(project.settings.include)
 
     def is_left_out(name: str, path: Path) -> bool:
-        return (
-            any(fnmatchcase(path.name, each) for each in _LEFT_OUT_ANYWHERE)
-            or any(fnmatchcase(name, each) for each in (*_LEFT_OUT_AT_THE_TOP, *theirs))
+        return not _is_among(name, included) and (
+            _is_among(path.name, _LEFT_OUT_ANYWHERE)
+            or _is_among(name, (*_LEFT_OUT_AT_THE_TOP, *excluded))
             or any((path / each).exists() for each in ("pyvenv.cfg", "conda-meta"))
             or is_earlier_build(path)
         )
 
-    files = dict(files_under(root, is_left_out))
+    files, ignored = dict(files_under(root, is_left_out)), _ignored_by_git(root)
+    withheld = sorted(
+        name
+        for name, path in files.items()
+        if path.suffix not in _CODE
+        and not _is_among(name, [*included, *(f"{it}/*" for it in included)])
+        and (ignored.match_file(name) or _looks_secret(path))
+    )
+    for name in withheld:
+        del files[name]
     for name in project.entry.files:
         if (root / name).is_file() and name not in files:
             raise ConfigurationError(f"the app's own file, {name}, is among those left out")
-    return files
+    return files, withheld
+
+
+def _patterns(texts: list[str]) -> list[str]:
+    return [each.removeprefix("./").strip("/") for each in texts]
+
+
+def _is_among(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, each) for each in patterns)
+
+
+def _ignored_by_git(root: Path) -> GitIgnoreSpec:
+    path = root / ".gitignore"
+    text = path.read_text("utf-8-sig", errors="replace") if path.is_file() else ""
+    try:
+        return GitIgnoreSpec.from_lines(text.splitlines())
+    except ValueError as error:
+        raise ConfigurationError(f"cannot read .gitignore: {one_line(str(error))}") from None
+
+
+def _looks_secret(path: Path) -> bool:
+    """Many a `.pem` is only an authority's certificate, which the app needs."""
+    is_a_key = path.suffix == ".pem" and b"PRIVATE KEY-----" in path.read_bytes()
+    return is_a_key or _is_among(path.name, _SECRETS)
 
 
 def own_package(*, has_commands: bool) -> dict[str, Path]:

@@ -56,6 +56,11 @@ _JOINING_A_NETWORK = (
     "ec2:CreateNetworkInterface ec2:DeleteNetworkInterface ec2:DescribeNetworkInterfaces "
     "ec2:DescribeSecurityGroups ec2:DescribeSubnets ec2:DescribeVpcs"
 )
+_RESERVED = (
+    "AWS_(DEFAULT_)?REGION|AWS_ACCESS_KEY(_ID)?|AWS_SECRET_ACCESS_KEY|AWS_SESSION_TOKEN|"
+    "AWS_EXECUTION_ENV|AWS_LAMBDA_(FUNCTION_.*|LOG_(GROUP|STREAM)_NAME|RUNTIME_API|"
+    "INITIALIZATION_TYPE)|LAMBDA_(TASK_ROOT|RUNTIME_DIR)"
+)
 _PATTERN_BYTES = 1_800  # EventBridge takes 2,048.
 
 
@@ -264,6 +269,8 @@ class Plan:
         kinds = {"kafka" if it.kind == "msk" else it.kind for it in self.mappings.values()} - {"mq"}
         if taken := sorted(theirs.keys() & {PARTIAL_BATCH, DEAD_LETTERS}):
             raise ConfigurationError(f"{taken[0]} has to agree with the rest, so generate sets it")
+        if reserved := [name for name in theirs if re.fullmatch(_RESERVED, name)]:
+            raise ConfigurationError(f"Lambda sets {reserved[0]} itself, and refuses another value")
         ours: dict[str, Value] = {
             PARTIAL_BATCH: ",".join(sorted(kinds)),
             DEAD_LETTERS: Own("dlq", "name", "sqs://"),

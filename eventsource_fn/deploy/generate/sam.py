@@ -25,18 +25,21 @@ _ACCOUNT = Tagged("Ref", "AWS::AccountId")
 
 
 def files(project: Project, root: Path) -> dict[str, str]:
-    recipe = makefile(project.slug, project.entry, project.settings)
+    recipe = makefile(project.slug, project.entry, project.settings, project.path)
     return {"template.yaml": str(_Template(project)), MAKEFILE: recipe}
 
 
-def makefile(slug: str, entry: Entry, settings: Settings) -> str:
-    reference = shlex.quote(entry.reference).replace("$", "$$")
+def makefile(slug: str, entry: Entry, settings: Settings, path: str = ".") -> str:
+    words = ["build", entry.reference, "--python-version", settings.python_version]
+    words += ["--arch", settings.arch]
+    # The app may read them when it is imported. No line of a Makefile can hold a line break.
+    words += [f"--env={k}={v}" for k, v in settings.environment.items() if v.isprintable()]
+    own = ".venv/bin/eventsource-fn"
     return (
         f"{comment(NOTICE)}{comment('`sam build` runs this in the folder of the template.')}"
-        "PROGRAM ?= $(firstword $(wildcard .venv/bin/eventsource-fn) eventsource-fn)\n\n"
-        f"build-{_camel(slug)}Function:\n"
-        f"\t$(PROGRAM) build {reference} --python-version {settings.python_version} "
-        f'--arch {settings.arch} --output "$(ARTIFACTS_DIR)"\n'
+        f"PROGRAM ?= $(if $(wildcard {path}/{own}),{own},eventsource-fn)\n\n"
+        f"build-{_camel(slug)}Function:\n\t{f'cd {path} && ' * (path != '.')}"
+        f'$(PROGRAM) {shlex.join(words).replace("$", "$$")} --output "$(ARTIFACTS_DIR)"\n'
     )
 
 

@@ -55,6 +55,12 @@ def _represent_list(dumper: yaml.SafeDumper, items: list[Any]) -> yaml.Node:
 
 _Dumper.add_representer(Tagged, lambda dumper, it: dumper.represent_scalar(f"!{it.tag}", it.text))
 _Dumper.add_representer(list, _represent_list)
+# Text is quoted if it would be read as something else. Other parsers read more so than PyYAML does.
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"([-+]?\.?\d[\d._]*([eE][-+]?\d+)?|0[oO][0-7]+|[yYnN])$"),
+    list("-+.0123456789yYnN"),
+)
 
 
 def yaml_of(data: object, indent: str = "") -> str:
