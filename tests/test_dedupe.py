@@ -34,7 +34,7 @@ def with_receipts(app, dedupe=True):
     return app
 
 
-@pytest.fixture(params=["memory", "redis", "dynamodb"])
+@pytest.fixture(params=["memory", "redis", "dynamodb", "firestore", "azuretable"])
 async def store(request):
     url = None
     if request.param == "redis":
@@ -48,6 +48,12 @@ async def store(request):
             AttributeDefinitions=[{"AttributeName": "id", "AttributeType": "S"}],
         )
         url = f"dynamodb://{table}"
+    elif request.param == "firestore":
+        request.getfixturevalue("firestore_server")
+        url = f"firestore://test/{unique()}"
+    elif request.param == "azuretable":
+        request.getfixturevalue("azurite")
+        url = f"azuretable://AzureWebJobsStorage/{unique()}"
     store = open_store(manifest_of(with_receipts(App("any"))), url) if url else MemoryStore()
     yield store
     await store.close()

@@ -16,6 +16,11 @@ _KNOWN = [
         *("LOG_FORMAT", "PARTIAL_BATCH", "TIMEOUT"),
     )
 ]
+EMIT_TO_NAMES = (f"{PREFIX}EMIT_TO", "K_SINK")  # Knative sets the second.
+
+
+def default_emit_to() -> str | None:
+    return next(filter(None, map(os.environ.get, EMIT_TO_NAMES)), None)
 
 
 def unknown_among(names: Iterable[str]) -> dict[str, str]:

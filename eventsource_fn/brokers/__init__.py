@@ -19,6 +19,7 @@ _SCHEME_VARIANTS = {
     "rediss+sentinel": "redis",
     "amqps": "amqp",
     "kafkas": "kafka",
+    "https": "http",
 }
 
 _SENDERS = {
@@ -28,24 +29,33 @@ _SENDERS = {
     "sqs": "aws.sender.SqsSender",
     "sns": "aws.fanout.SnsSender",
     "eventbridge": "aws.fanout.EventBridgeSender",
+    "pubsub": "gcp.sender.PubSubSender",
+    "storagequeue": "azure.storage_queue.StorageQueueSender",
+    "servicebus": "azure.service_bus.ServiceBusSender",
+    "http": "http.HttpSender",
 }
 _CONSUMERS = {
     "redis": "redis.consumer.RedisConsumer",
     "amqp": "rabbitmq.consumer.RabbitConsumer",
     "kafka": "kafka.consumer.KafkaConsumer",
     "sqs": "aws.consumer.SqsConsumer",
+    "pubsub": "gcp.consumer.PubSubConsumer",
 }
 _BROWSERS = {
     "redis": "redis.dlq.RedisDeadLetters",
     "amqp": "rabbitmq.dlq.RabbitDeadLetters",
     "kafka": "kafka.dlq.KafkaDeadLetters",
     "sqs": "aws.dlq.SqsDeadLetters",
+    "pubsub": "gcp.dlq.PubSubDeadLetters",
+    "storagequeue": "azure.poison_queue.PoisonQueue",
 }
+_WRITERS = {scheme: _SENDERS[scheme] for scheme in (*_BROWSERS, "servicebus")}
 _INSPECTORS = {
     "redis": "redis.status.RedisStatus",
     "amqp": "rabbitmq.status.RabbitStatus",
     "kafka": "kafka.status.KafkaStatus",
     "sqs": "aws.status.SqsStatus",
+    "pubsub": "gcp.status.PubSubStatus",
 }
 EMULATIONS = {
     "memory": "emulation.MemoryEmulation",
@@ -53,10 +63,18 @@ EMULATIONS = {
     "rabbitmq": "rabbitmq.emulation.RabbitEmulation",
     "kafka": "kafka.emulation.KafkaEmulation",
     "sqs": "aws.emulation.SqsEmulation",
+    "pubsub": "gcp.emulation.PubSubEmulation",
 }
 
-PUBLISH_SCHEMES = (*_SENDERS, *_SCHEME_VARIANTS)
-DEAD_LETTER_SCHEMES = (*_BROWSERS, *_SCHEME_VARIANTS)
+# Each has one reader, so there is no group to name.
+QUEUE_SCHEMES = ("sqs", "storagequeue")
+
+
+def _schemes(classes: dict[str, str]) -> tuple[str, ...]:
+    return (*classes, *(variant for variant, it in _SCHEME_VARIANTS.items() if it in classes))
+
+
+PUBLISH_SCHEMES, DEAD_LETTER_SCHEMES = _schemes(_SENDERS), _schemes(_WRITERS)
 
 
 def settings_for(url: str, prefix: str | None = None, **others: Any) -> Settings:
@@ -69,7 +87,7 @@ def settings_for(url: str, prefix: str | None = None, **others: Any) -> Settings
 def check_sender(settings: Settings, *, for_dead_letters: bool = False) -> None:
     """Refuse a wrong URL now, without importing its client yet."""
     if for_dead_letters:
-        _choose(_BROWSERS, settings.address, "write dead letters to")
+        _choose(_WRITERS, settings.address, "write dead letters to")
     _choose(_SENDERS, settings.address, "publish to")
 
 
@@ -118,7 +136,7 @@ def import_with_extra(module: str, extra: str) -> Any:
 def _choose(classes: dict[str, str], address: Address, action: str) -> str:
     if path := classes.get(_SCHEME_VARIANTS.get(address.scheme, address.scheme)):
         return path
-    schemes = ", ".join(f"{scheme}://" for scheme in sorted([*classes, *_SCHEME_VARIANTS]))
+    schemes = ", ".join(f"{scheme}://" for scheme in sorted(_schemes(classes)))
     raise ConfigurationError(f"cannot {action} '{address}': a URL starts with one of {schemes}")
 
 

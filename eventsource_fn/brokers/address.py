@@ -33,17 +33,23 @@ class Address:
             scheme, rest = "", scheme
         # Not urlsplit: it would end the login at a `/` or `#`, and quote the rest in an error.
         options = re.search(_FIRST_OPTION, rest)
-        at = rest.rfind("@", 0, options.start() if options else None)
+        is_web = scheme.lower() in ("http", "https")
+        # On the web, an `@` may well be part of the path or the query.
+        end = re.search("[/?#]", rest) if is_web else options
+        at = rest.rfind("@", 0, end.start() if end else None)
         login, rest = rest[: max(at, 0)], rest[at + 1 :]
         user, _, password = login.partition(":")
         location, _, query = rest.partition("?")
         self.scheme = scheme.lower()
         self.user, self.password = unquote(user), unquote(password)
         self.host, _, self.path = location.partition("/")
-        self.location = location
+        self.location, self.query = location, query
         self.options = dict(parse_qsl(query))
         self._secrets = [password, self.password, *map(self.options.get, _SECRET_OPTIONS)]
         shown_login = (f"{user}:***@" if ":" in login else "***@") if login else ""
+        if is_web:  # Its path and its query may each be a credential.
+            self._secrets += [query, *(it for it in (self.path, *self.options.values()) if it[7:])]
+            rest = self.host + "/..." * bool(self.path or query)
         if not rest.startswith(("arn:", "[")):  # In `user:secret`, the host was forgotten.
             rest = re.sub(r"^([^:/?]*):(?!\d+(?:[,/?]|$))[^?]*", r"\1:***", rest)
         shown = f"{scheme}{has_scheme}{shown_login}{rest}"
@@ -51,6 +57,10 @@ class Address:
 
     def __repr__(self) -> str:
         return self._shown
+
+    def hide(self, secret: str) -> None:
+        """Keep it out of errors too."""
+        self._secrets.append(secret)
 
     def client_url(self, *ours: str, **defaults: str) -> str:
         """The URL for a client library: properly quoted, and without the options that are ours."""

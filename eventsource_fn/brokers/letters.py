@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -64,6 +64,25 @@ def read_letter(
         headers=headers,
         receipt=receipt,
     )
+
+
+class Replays:
+    """A queue has no end to stop at, so a replay could otherwise chase its own letters."""
+
+    def __init__(self) -> None:
+        self._times: dict[int, datetime] = {}  # by the hash of the event's id
+
+    def note(self, letters: Iterable[DeadLetter]) -> None:
+        self._times |= dict.fromkeys((hash(it.event_id) for it in letters), datetime.now(UTC))
+
+    def without_those_back(self, letters: Iterable[DeadLetter]) -> list[DeadLetter]:
+        return [
+            it
+            for it in letters
+            if not (
+                (at := self._times.get(hash(it.event_id))) and it.failed_at and it.failed_at >= at
+            )
+        ]
 
 
 def progress_text(progress: Progress) -> str:

@@ -143,6 +143,11 @@ class TellsTypes(ABC):
 
     answers_last = 0.25  # seconds. A new worker waits so long in `join`, if there are others.
 
+    @property
+    def can_tell(self) -> bool:
+        """If not, a type with no handler here may have one elsewhere, and so is not skipped."""
+        return True
+
     @abstractmethod
     async def is_handled(self, event_type: str) -> bool:
         """Whether any live worker of the group handles the type, or `ANY_TYPE`."""

@@ -21,6 +21,8 @@ from ..engine.values import DeadLetter
 from . import letters, options
 from .terminal import Terminal, configure_logging
 
+_TOPIC_BROKERS = {"kafka": "Kafka", "kafkas": "Kafka", "pubsub": "Pub/Sub"}
+
 
 @click.group()
 def dlq() -> None:
@@ -154,13 +156,13 @@ def replay(ids: tuple[str, ...], everything: bool, dry_run: bool, **flags: Any) 
     tally = _Tally("replay", ids, everything, dry_run)
 
     async def run() -> None:
-        is_kafka = flags["broker"].lower().startswith("kafka")
+        topic_broker = _TOPIC_BROKERS.get(flags["broker"].lower().partition(":")[0])
         async with _open(flags) as queue:
             tally.place = queue.place
-            if is_kafka:
+            if topic_broker:
                 tally.terminal.note(
-                    "note: Kafka cannot address one group: other eventsource-fn groups skip a "
-                    "replayed event, but any other consumer of the topic will see it again."
+                    f"note: {topic_broker} cannot address one group: other eventsource-fn groups "
+                    "skip a replayed event, but any other consumer of the topic will see it again."
                 )
             await queue.replay(*ids, all=everything, dry_run=dry_run, progress=tally.add, **flags)
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import click
 
 from ..app.errors import ConfigurationError
-from ..brokers import EMULATIONS
+from ..app.variables import EMIT_TO_NAMES
+from ..brokers import EMULATIONS, QUEUE_SCHEMES
 
 BROKER = "EVENTSOURCE_FN_BROKER"
 
@@ -24,7 +25,7 @@ def stack(*decorators: Callable[[Command], Command]) -> Callable[[Command], Comm
 def require_a_real_group(broker: str, group: str) -> None:
     if broker in EMULATIONS:
         raise ConfigurationError(f"an emulated {broker} keeps nothing after its run: give a URL")
-    if not group and not broker.startswith("sqs:"):
+    if not group and broker.partition(":")[0] not in QUEUE_SCHEMES:
         raise ConfigurationError(
             "--group is missing: unless the worker had one, it is the app's name"
         )
@@ -39,7 +40,7 @@ prefix = click.option(
 dlq = click.option("--dlq", metavar="NAME", help="An existing stream, queue or topic as the DLQ.")
 emit_to = click.option(
     "--emit-to",
-    envvar="EVENTSOURCE_FN_EMIT_TO",
+    envvar=EMIT_TO_NAMES,
     show_envvar=True,
     metavar="URL",
     help="Where ctx.emit publishes.",
@@ -86,7 +87,7 @@ consuming = stack(
         default=60_000,
         show_default=True,
         metavar="MS",
-        help="How long a dead worker keeps its messages on Redis and SQS, and counts as alive.",
+        help="How long a dead worker counts as alive, and keeps what it had taken.",
     ),
     click.option(
         "--grace",

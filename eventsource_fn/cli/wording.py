@@ -33,6 +33,10 @@ def explain(verdict: Verdict, source: Source, dlq: str | None) -> str:
             if is_retry:
                 return f"{place} not committed; its key waits {wait}"
             return f"to {dlq} with dlq_error_type={error}; " * bool(error) + f"{place} done"
+        case "gcp_pubsub" if is_retry:
+            return f"no ack; its deadline is extended, and its key waits {wait}"
+        case "gcp_pubsub":
+            return f"to {dlq} with dlq_error_type={error}, then " * bool(error) + "ack"
         case "aws_sqs" if is_retry:
             then = "its group waits" if source.ordered else "visible again in"
             then = "stays in hand for" if verdict.is_in_place and not source.ordered else then

@@ -45,7 +45,7 @@ class DeadLetters:
         settings = brokers.settings_for(url, prefix, group=group, dlq=dlq, sources=sources)
         self._address = settings.address
         self._queue = brokers.make_dead_letter_browser(settings)
-        if not group and settings.address.scheme != "sqs":
+        if not group and settings.address.scheme not in brokers.QUEUE_SCHEMES:
             raise ConfigurationError("name the group whose dead letters you want: the app's name")
 
     @property

@@ -12,26 +12,32 @@ from ..app.errors import ConfigurationError
 from ..application import App
 from ..engine.threads import background_loop
 from . import webhook
+from .guard import Guard
 from .host import Host
 
 
 def http_function(
     app: App, *, max_body_bytes: int = webhook.MAX_BODY_BYTES
-) -> Callable[[Any], tuple[str, int]]:
+) -> Callable[[Any], tuple[Any, ...]]:
     """Serves Pub/Sub push, Eventarc and Cloud Scheduler; answers 200 or 500 with an empty body."""
-    host = Host(app)
+    host, guard = Host(app), Guard()
     atexit.register(_close, host)
 
-    def main(request: Any, *_: object) -> tuple[str, int]:
+    def main(request: Any, *_: object) -> tuple[Any, ...]:
         if not hasattr(request, "stream"):
             # The other signatures ignore what a function returns, so a 500 would be a success.
             raise ConfigurationError("deploy this function with --trigger-http, the http signature")
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        if request.method == "OPTIONS":
+            return "", *guard.handshake(headers)
+        if not guard.admits(headers):
+            return "", webhook.FAILED
         body = bytearray()
         while chunk := request.stream.read(2**16):
             body += chunk
             if len(body) > max_body_bytes:
                 return "", webhook.too_large(max_body_bytes)
-        answer = webhook.answer(host, list(request.headers.items()), bytes(body), request)
+        answer = webhook.answer(host, headers.items(), bytes(body), request)
         return "", asyncio.run_coroutine_threadsafe(answer, background_loop()).result()
 
     return main

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from .. import brokers
 from ..app.errors import ConfigurationError
 from ..app.text import describe, one_line
-from ..app.variables import warn_of_unknown
+from ..app.variables import default_emit_to, warn_of_unknown
 from ..application import App, manifest_of
 from ..brokers.port import DeadLetterWriter
 from ..client.publisher import Publisher
@@ -49,7 +49,7 @@ class Host:
             configure(log_format)
         warn_of_unknown()
         self.timeout = _seconds(os.environ[TIMEOUT]) if os.environ.get(TIMEOUT) else timeout
-        emit_to = emit_to or os.environ.get(EMIT_TO)
+        emit_to = emit_to or default_emit_to()
         self._publisher = Publisher(emit_to) if emit_to else None
         # `run-local --template` and `invoke` replace some of these five.
         self.outage_limit: float | None = None
@@ -61,6 +61,8 @@ class Host:
             self._dlq_settings = brokers.settings_for(url, group=app.name)
             brokers.check_sender(self._dlq_settings, for_dead_letters=True)
             self.dead_letter = self._write_dead_letter
+        urls = [it for it in (emit_to, url) if it and it.startswith("pubsub://")]
+        self.own_topics = {brokers.settings_for(it).address.path for it in urls}
         self._dlq: DeadLetterWriter | None = None
         self._service: Service | None = None
         self._hung_flush: ThreadCall | None = None

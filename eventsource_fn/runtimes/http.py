@@ -8,6 +8,7 @@ from typing import Any
 from ..app.text import describe
 from ..application import App
 from . import webhook
+from .guard import Guard
 from .host import Host
 
 Message = MutableMapping[str, Any]
@@ -22,28 +23,37 @@ def asgi_app(
     app: App, *, max_body_bytes: int = webhook.MAX_BODY_BYTES
 ) -> Callable[[Message, Receive, Send], Awaitable[None]]:
     """Takes events by POST on any path, and answers 200 or 500 with an empty body."""
-    host = Host(app)
+    host, guard = Host(app), Guard()
 
     async def asgi(scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await _lifespan(host, receive, send)
         elif scope["type"] == "http":
-            status = await _status(host, scope, receive, max_body_bytes)
-            headers = [(b"content-length", b"0")]
+            given = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
+            if scope["method"] == "OPTIONS":
+                status, added = guard.handshake(given)
+            else:
+                status, added = (
+                    await _status(host, guard, scope, given, receive, max_body_bytes),
+                    {},
+                )
+            pairs = {"content-length": "0", **added}.items()
+            headers = [(k.lower().encode(), v.encode("latin-1")) for k, v in pairs]
             await send({"type": "http.response.start", "status": status, "headers": headers})
             await send({"type": "http.response.body", "body": b""})
 
     return asgi
 
 
-async def _status(host: Host, scope: Message, receive: Receive, limit: int) -> int:
-    headers = [
-        (name.decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"]
-    ]
-    if scope["method"] not in ("POST", "PUT") and "x-cloudscheduler" not in dict(headers):
+async def _status(
+    host: Host, guard: Guard, scope: Message, headers: dict[str, str], receive: Receive, limit: int
+) -> int:
+    if scope["method"] not in ("POST", "PUT") and "x-cloudscheduler" not in headers:
         if scope["path"] not in _HEALTH_PATHS:
             return 404
         return webhook.OK if await host.is_healthy() else 503
+    if not guard.admits(headers):
+        return webhook.FAILED
     body = bytearray()
     while True:
         message = await receive()
@@ -53,7 +63,7 @@ async def _status(host: Host, scope: Message, receive: Receive, limit: int) -> i
         if len(body) > limit:
             return webhook.too_large(limit)
         if not message.get("more_body"):
-            return await webhook.answer(host, headers, bytes(body), scope)
+            return await webhook.answer(host, headers.items(), bytes(body), scope)
 
 
 async def _lifespan(host: Host, receive: Receive, send: Send) -> None:

@@ -13,9 +13,11 @@ import msgspec
 from ..app.ids import default_id
 from ..app.text import describe
 from ..application import manifest_of
+from ..brokers.gcp.wire import SYSTEM as PUBSUB
+from ..brokers.gcp.wire import Pushed, last_part
 from ..brokers.letters import whole_number
 from ..codec.encoding import TRACE_HEADERS
-from ..engine.values import DONE, Delivery, Source
+from ..engine.values import DONE, REPLAY_COUNT, REPLAY_GROUP, Delivery, Source
 from .host import Host
 
 log = logging.getLogger("eventsource_fn")
@@ -32,12 +34,8 @@ _KEPT_HEADERS = (
 )
 
 
-class _PubSubMessage(msgspec.Struct, rename="camel"):
-    message_id: str = ""
-
-
 class _Push(msgspec.Struct, rename="camel"):
-    message: _PubSubMessage
+    message: Pushed
     subscription: str = ""
     delivery_attempt: int = 1
 
@@ -55,8 +53,8 @@ async def answer(
     try:
         app = manifest_of(host.app)
         headers = _kept(raw_headers, {it.lower() for it in (app.type_field, app.id_field) if it})
-        system, deliveries = _deliveries(headers, body)
-        source = Source(system=system, name=app.name)
+        subscription, deliveries = _deliveries(headers, body)
+        source = _source(host, subscription, deliveries)
         verdicts = await host.invoke(source, deliveries, platform=request)
     except Exception as error:
         log.error("the request failed: %s", describe(error), exc_info=error)
@@ -67,6 +65,17 @@ async def answer(
 def too_large(limit: int) -> int:
     log.error("refused a request whose body is larger than %d bytes", limit)
     return FAILED
+
+
+def _source(host: Host, subscription: str | None, deliveries: list[Delivery]) -> Source:
+    name = host.app.name
+    if subscription is None:
+        return Source(system="http", name=name)
+    # The topic that the app emits to is a bus, which also carries types that it does not handle.
+    is_a_bus = last_part(subscription) in {f"{topic}-{name}" for topic in host.own_topics}
+    if is_a_bus or deliveries[0].headers.get(REPLAY_GROUP, name) != name:
+        return Source(system=PUBSUB, name=name, group=name, shared=True)
+    return Source(system=PUBSUB, name=name)
 
 
 def _kept(raw_headers: Iterable[tuple[str, str]], named_by_the_app: set[str]) -> dict[str, str]:
@@ -85,32 +94,37 @@ def _kept(raw_headers: Iterable[tuple[str, str]], named_by_the_app: set[str]) ->
     return headers
 
 
-def _deliveries(headers: dict[str, str], body: bytes) -> tuple[str, list[Delivery]]:
-    """With the name of the system that sent them."""
+def _deliveries(headers: dict[str, str], body: bytes) -> tuple[str | None, list[Delivery]]:
+    """With their subscription, if Pub/Sub has sent them."""
     if headers.get("x-cloudscheduler", "").lower() == "true":
         name = headers.get("x-cloudscheduler-jobname", "")
         time = headers.get("x-cloudscheduler-scheduletime")
-        return "http", [Delivery(body, f"{name}@{time}" if time else default_id(), headers)]
+        return None, [Delivery(body, f"{name}@{time}" if time else default_id(), headers)]
     if headers.get("content-type", "").lower().startswith("application/cloudevents-batch"):
         with suppress(ValueError, RecursionError):  # Else it fails as one undecodable message.
             events = msgspec.json.decode(body, type=list[msgspec.Raw])
-            return "http", [_delivery(headers, bytes(event))[1] for event in events]
-    system, delivery = _delivery(headers, body)
-    return system, [delivery]
+            return None, [_delivery(headers, bytes(event))[1] for event in events]
+    subscription, delivery = _delivery(headers, body)
+    return subscription, [delivery]
 
 
-def _delivery(headers: dict[str, str], body: bytes) -> tuple[str, Delivery]:
+def _delivery(headers: dict[str, str], body: bytes) -> tuple[str | None, Delivery]:
     message_id = headers.get("x-goog-pubsub-message-id") or headers.get("ce-id")
     attempt = whole_number(headers.get("x-goog-pubsub-delivery-attempt"))
-    data, is_pubsub = body, "x-goog-pubsub-message-id" in headers
+    data, pushed, subscription = body, None, None
+    if "x-goog-pubsub-message-id" in headers:
+        subscription = headers.get("x-goog-pubsub-subscription-name", "")
     with suppress(ValueError, RecursionError):
         event = msgspec.json.decode(body, type=_Structured)
         message_id, data = event.id, bytes(event.data)
     with suppress(ValueError, RecursionError):
         push = msgspec.json.decode(data, type=_Push, strict=False)
         message_id, attempt = push.message.message_id or message_id, push.delivery_attempt
-        is_pubsub |= bool(push.subscription and push.message.message_id)
+        if push.subscription and push.message.message_id:
+            pushed, subscription = push.message, push.subscription
+            attributes = (pushed.attributes or {}).items()
+            headers = headers | {k: v for k, v in attributes if k in (REPLAY_GROUP, REPLAY_COUNT)}
     # Plain HTTP has no id, and a guess from the body would make twins look like duplicates.
-    delivery = Delivery(body, message_id or default_id(), headers, max(attempt, 1))
+    delivery = Delivery(body, message_id or default_id(), headers, max(attempt, 1), receipt=pushed)
     delivery.sent_at = headers.get("x-goog-pubsub-publish-time")
-    return "gcp_pubsub" if is_pubsub else "http", delivery
+    return subscription, delivery

@@ -17,7 +17,12 @@ SCHEMES = {
         ("redis", "rediss", "redis+sentinel", "rediss+sentinel"), ("redis", "RedisStore", "redis")
     ),
     "dynamodb": ("dynamodb", "DynamoDBStore", "aws"),
+    "firestore": ("firestore", "FirestoreStore", "gcp"),
+    "azuretable": ("azure_table", "AzureTableStore", "azure"),
 }
+_FORMS = (
+    "redis://host, dynamodb://table, firestore://project/collection or azuretable://account/table"
+)
 
 
 def open_store(app: Manifest, url: str | None = None) -> DedupeStore | None:
@@ -27,14 +32,11 @@ def open_store(app: Manifest, url: str | None = None) -> DedupeStore | None:
     url = url or os.environ.get(VARIABLE)
     if not url:
         raise ConfigurationError(
-            f"dedupe on {', '.join(app.dedupe_handlers)} needs a store: set {VARIABLE} "
-            "to redis://host or dynamodb://table"
+            f"dedupe on {', '.join(app.dedupe_handlers)} needs a store: set {VARIABLE} to {_FORMS}"
         )
     address = Address(url)
     if address.scheme not in SCHEMES:
-        raise ConfigurationError(
-            f"{VARIABLE} must be redis://host or dynamodb://table, not {address}"
-        )
+        raise ConfigurationError(f"{VARIABLE} must be {_FORMS}, not {address}")
     module, name, extra = SCHEMES[address.scheme]
     store: DedupeStore = getattr(import_with_extra(f"{__name__}.{module}", extra), name)(address)
     return store

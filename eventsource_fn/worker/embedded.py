@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import datetime, timedelta
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Self
 from ..app.errors import ConfigurationError
 from ..app.text import describe, one_line
 from ..app.units import seconds_in
+from ..app.variables import default_emit_to
 from ..application import App
 from ..brokers import EMULATIONS
 from ..brokers.address import Address
@@ -62,7 +62,7 @@ class Worker:
             prefix=prefix,
             sources=(source,) if isinstance(source, str) else tuple(source),
             dlq=dlq,
-            emit_to=emit_to or os.environ.get("EVENTSOURCE_FN_EMIT_TO") or None,
+            emit_to=emit_to or default_emit_to(),
             max_retries=max_retries,
             retry_delay=retry_delay,
             outage_limit=outage_limit,

@@ -22,6 +22,7 @@ from ..brokers.port import (
     Rebalances,
     Redelivers,
     Sender,
+    TellsTypes,
     Trims,
 )
 from ..client.publisher import Publisher, batches, publish_with
@@ -200,11 +201,12 @@ class Runner:
             mark_alone=pump.mark_alone,
             on_wait=pump.nudge,
         )
+        is_cut_off = isinstance(consumer, TellsTypes) and not consumer.can_tell
         rules = Rules.of(
             *(consumer.source, self._policy),
             is_worker=True,
             has_dlq=bool(self.dlq),
-            keeps_unknown=self.manifest.keeps_unknown,
+            keeps_unknown=self.manifest.keeps_unknown or is_cut_off,
         )
         intake = Intake(rules, outlets)
 

@@ -20,8 +20,8 @@ def on(*kinds):
     return pytest.mark.parametrize("bus", kinds, indirect=True)
 
 
-everywhere = on("redis", "rabbitmq", "kafka", "sqs")
-shared = on("redis", "rabbitmq", "kafka")
+everywhere = on("redis", "rabbitmq", "kafka", "sqs", "pubsub")
+shared = on("redis", "rabbitmq", "kafka", "pubsub")
 
 
 def shipping(app):
@@ -74,7 +74,7 @@ async def test_a_postponed_message_remembers_its_attempt_and_its_successes(bus, 
     assert second.audited == []
 
 
-@on("redis", "rabbitmq", "kafka", "sqs")
+@everywhere
 async def test_more_events_than_the_prefetch_can_wait_in_hand(bus, muted):
     app = shaky_app(is_down=True, concurrency=2, ordered=bus.kind != "sqs")
     async with bus.worker(app, *(order(f"e-{n}", key=str(n)) for n in range(60))):
@@ -103,7 +103,8 @@ async def test_fifty_bad_events_delay_no_good_one_and_end_as_dead_letters(bus, m
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "kind", ["redis", "rabbitmq", "kafka", "sqs", "fifo", "redis-ordered", "rabbitmq-ordered"]
+    "kind",
+    ["redis", "rabbitmq", "kafka", "sqs", "fifo", "pubsub", "redis-ordered", "rabbitmq-ordered"],
 )
 async def test_one_event_that_kills_the_process_is_the_only_dead_letter(make_bus, kind, tmp_path):
     bus = make_bus(kind.removesuffix("-ordered"))

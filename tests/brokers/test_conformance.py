@@ -11,7 +11,7 @@ from tests.support import until
 from tests.support.buses import EmulatedBus
 from tests.support.orders import Order, Shipped, body, make_app, order
 
-KINDS = ["redis", "rabbitmq", "kafka", "sqs", "fifo"]
+KINDS = ["redis", "rabbitmq", "kafka", "pubsub", "sqs", "fifo"]
 everywhere = pytest.mark.parametrize(
     "bus", [*(f"emulated-{k}" for k in KINDS), *KINDS], indirect=True
 )
@@ -166,7 +166,7 @@ async def test_a_failed_write_is_tried_again_and_nothing_is_acked_meanwhile(bus)
 
 
 @pytest.mark.parametrize(
-    "bus", [p + k for p in ("emulated-", "") for k in KINDS[:3]], indirect=True
+    "bus", [p + k for p in ("emulated-", "") for k in KINDS[:4]], indirect=True
 )
 async def test_emitted_events_reach_the_same_bus_once_their_handler_succeeds(bus):
     app, shipped = App("orders", retry_delay=0.05), []

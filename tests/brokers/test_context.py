@@ -10,7 +10,7 @@ class Order(Event):
     pass
 
 
-@pytest.mark.parametrize("bus", ["redis", "rabbitmq", "kafka", "sqs"], indirect=True)
+@pytest.mark.parametrize("bus", ["redis", "rabbitmq", "kafka", "sqs", "pubsub"], indirect=True)
 async def test_a_handler_is_told_its_source_and_of_a_replay_on_every_attempt(bus):
     app, seen, sources = App("orders", retry_delay=0), [], set()
 

@@ -50,7 +50,9 @@ async def assert_nothing_lost(bus, workers):
 
 
 @pytest.mark.parametrize(
-    "bus", ["redis", "rabbitmq", pytest.param("kafka", marks=pytest.mark.slow)], indirect=True
+    "bus",
+    ["redis", "rabbitmq", "pubsub", pytest.param("kafka", marks=pytest.mark.slow)],
+    indirect=True,
 )
 async def test_a_worker_is_killed_twice(bus, workers):
     await kill_twice(workers)
@@ -59,7 +61,7 @@ async def test_a_worker_is_killed_twice(bus, workers):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("bus", ["redis", "rabbitmq", "kafka"], indirect=True)
+@pytest.mark.parametrize("bus", ["redis", "rabbitmq", "kafka", "pubsub"], indirect=True)
 async def test_one_of_two_workers_is_killed_twice(bus, workers):
     # Slow enough to leave work for the others.
     steady = workers.start("--concurrency", "1")

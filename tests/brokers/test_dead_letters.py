@@ -8,7 +8,9 @@ from tests.support import ROOT, until
 from tests.support.command import COMMAND, cli, records
 from tests.support.orders import Order, body, make_app, order
 
-everywhere = pytest.mark.parametrize("bus", ["redis", "rabbitmq", "kafka", "sqs"], indirect=True)
+everywhere = pytest.mark.parametrize(
+    "bus", ["redis", "rabbitmq", "kafka", "sqs", "pubsub"], indirect=True
+)
 on_redis = pytest.mark.parametrize("bus", ["redis"], indirect=True)
 
 
@@ -40,7 +42,7 @@ async def test_fail_list_mend_and_replay(bus, redis_server):
     app.is_mended = True
     replayed = dlq(bus, "replay", event_id)
     assert replayed.out == "replayed 1 dead letter\n"
-    assert ("any other consumer" in replayed.err) == (bus.kind == "kafka")
+    assert ("any other consumer" in replayed.err) == (bus.kind in ("kafka", "pubsub"))
     await bus.run(app, **options)
     assert app.runs == [(event_id, 1), (event_id, 2), (event_id, 1)]
     assert app.handled == receipts == [event_id]
@@ -75,7 +77,7 @@ async def test_groups_that_share_a_dlq_keep_to_their_own_letters(bus):
     assert len(await bus.dead_letters("billing")) == 1
 
 
-@pytest.mark.parametrize("bus", ["redis", "rabbitmq", "kafka"], indirect=True)
+@pytest.mark.parametrize("bus", ["redis", "rabbitmq", "kafka", "pubsub"], indirect=True)
 async def test_a_replay_that_is_killed_half_way_has_lost_nothing(bus, muted):
     app, everything = make_app(), {f"e-{n}" for n in range(2000)}
     await bus.run(app, *(body(name, permanent=True) for name in everything))
@@ -85,6 +87,7 @@ async def test_a_replay_that_is_killed_half_way_has_lost_nothing(bus, muted):
         with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.DEVNULL) as replay:
             await until(lambda: app.handled)
             replay.kill()
+    await asyncio.sleep(11 if bus.kind == "pubsub" else 0)  # What it had read is hidden so long.
     await bus.run(app)
     assert set(app.handled) | {letter.event_id for letter in await bus.dead_letters()} == everything
 

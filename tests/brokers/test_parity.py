@@ -35,7 +35,7 @@ async def observe(bus):
     return outcomes, letters
 
 
-@pytest.mark.parametrize("kind", ["redis", "rabbitmq", "kafka", "sqs"])
+@pytest.mark.parametrize("kind", ["redis", "rabbitmq", "kafka", "sqs", "pubsub"])
 async def test_parity(make_bus, kind):
     outcomes, letters = await observe(make_bus(f"emulated-{kind}"))
     assert len(letters) >= 4

@@ -247,7 +247,7 @@ Resources:
             "Targets: [{Arn: !GetAtt Q.Arn, RoleArn: r, DeadLetterConfig: {Arn: x}}]",
             set(),
         ),
-        ("Events::Rule", "Targets: [{Arn: !GetAtt Q.Arn}]", {("loss", "X")}),
+        ("Events::Rule", "Targets: [{Arn: !GetAtt Q.Arn, RoleArn: r}]", {("loss", "X")}),
         ("Events::Rule", "Targets: [{Arn: !GetAtt D.Arn}]", set()),
         ("Events::Rule", "Targets: [{Arn: !Sub 'function:${Stage}'}]", {("unchecked", "X")}),
         ("Events::Rule", "Targets: [!If [Maybe, {Arn: !GetAtt Fn.Arn}, {}]]", {("unchecked", "X")}),

@@ -40,7 +40,9 @@ class Log(Observer):
 class Bus:
     def __init__(self, kind, url):
         self.kind, self.url, self.prefix = kind, url, unique()
-        self.is_ordered = kind in ("kafka", "fifo")
+        if url.startswith("pubsub:"):
+            self.prefix = url.rpartition("/")[2]
+        self.is_ordered = kind in ("kafka", "fifo", "pubsub")
         self.is_shared = kind not in ("sqs", "fifo")
 
     def runner(self, app, log, **options):
@@ -68,8 +70,8 @@ class Bus:
             await task
 
     async def join(self, group="orders"):
-        """RabbitMQ keeps events only for groups that have been there."""
-        if self.kind == "rabbitmq":
+        """These keep events only for groups that have been there."""
+        if self.kind in ("rabbitmq", "pubsub"):
             async with self.worker(make_app(group)):
                 pass
 

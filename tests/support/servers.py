@@ -16,6 +16,7 @@ from pathlib import Path
 import trustme
 
 from . import missing
+from .tools import installed
 
 HOST = "127.0.0.1"
 
@@ -184,6 +185,43 @@ class Moto(Server):
         self.url = f"http://{HOST}:{port}"
         command = [sys.executable, "-m", "moto.server", "-H", HOST, "-p", str(port)]
         super().__init__(command, folder, lambda: replies(port))
+
+
+def google_emulator(name, folder):
+    """`pubsub` or `firestore`, as the Google Cloud CLI ships it."""
+    platform = Path(program("gcloud")).resolve().parents[1] / "platform"
+    path, *arguments = {
+        "pubsub": ["pubsub-emulator/bin/cloud-pubsub-emulator"],
+        "firestore": ["cloud-firestore-emulator/cloud_firestore_emulator", "start"],
+    }[name]
+    if not (platform / path).exists():
+        missing(f"gcloud's {name} emulator")
+    port = free_port()
+    command = [str(platform / path), *arguments, f"--host={HOST}", f"--port={port}"]
+    env = os.environ | {"JAVA_TOOL_OPTIONS": "-Xmx1g -XX:+UseSerialGC -XX:TieredStopAtLevel=1"}
+    server = Server(command, folder, lambda: replies(port), env)
+    server.address = f"{HOST}:{port}"
+    return server
+
+
+def azurite(service, folder):
+    """`queue` or `table`."""
+    main, port = (
+        installed(f".venv-node/node_modules/azurite/dist/src/{service}/main.js"),
+        free_port(),
+    )
+    command = [
+        program("node"),
+        str(main),
+        "--disableTelemetry",
+        "--inMemoryPersistence",
+        "--silent",
+    ]
+    command += [f"--{service}Host", HOST, f"--{service}Port", str(port)]
+    env = os.environ | {"AZURITE_ACCOUNTS": "dummy:ZHVtbXk="}
+    server = Server(command, folder, lambda: replies(port), env)
+    server.endpoint = f"{service.title()}Endpoint=http://{HOST}:{port}/dummy"
+    return server
 
 
 @contextmanager

@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 import tempfile
 from collections.abc import AsyncGenerator, Sequence
-from datetime import UTC, datetime
 from itertools import islice
 
 from ...app.errors import BrokerError, ConfigurationError
 from ...app.text import one_line
 from ...engine.values import DeadLetter
+from ..letters import Replays
 from ..port import DeadLetterBrowser, Settings
 from . import wire
 from .sender import SqsSender
@@ -28,7 +28,7 @@ class SqsDeadLetters(SqsSender, DeadLetterBrowser):
         self._removed_in_all = 0
         self._other_queues: set[str] = set()
         self._removed: set[str] = set()  # of the current page
-        self._replayed: dict[int, datetime] = {}  # when, by the hash of the event's id
+        self._replays = Replays()
 
     async def connect(self) -> None:
         if not self._dlq:
@@ -47,7 +47,7 @@ class SqsDeadLetters(SqsSender, DeadLetterBrowser):
         hide_for = min(60 + left // 10, 43_000)
         seen: set[int] = set()
         fruitless = 0
-        self._replayed.clear()
+        self._replays = Replays()
         self._removed_in_all = 0
         with tempfile.TemporaryFile("w+") as handles:
             try:
@@ -59,7 +59,7 @@ class SqsDeadLetters(SqsSender, DeadLetterBrowser):
                     fruitless = 0 if fresh else fruitless + 1
                     self._removed.clear()
                     try:
-                        yield [it for it in fresh if self._is_ours(it) and not self._is_back(it)]
+                        yield self._replays.without_those_back(filter(self._is_ours, fresh))
                     finally:
                         kept = {letter.receipt.handle for letter in page} - self._removed
                         handles.writelines(f"{handle}\n" for handle in kept)
@@ -72,9 +72,7 @@ class SqsDeadLetters(SqsSender, DeadLetterBrowser):
 
     async def resend(self, letters: Sequence[DeadLetter]) -> None:
         is_fifo = self.destination.endswith(".fifo")
-        self._replayed.update(
-            dict.fromkeys((hash(it.event_id) for it in letters), datetime.now(UTC))
-        )
+        self._replays.note(letters)
         await self.send_entries([wire.replay_entry(letter, is_fifo) for letter in letters])
 
     async def remove(self, letters: Sequence[DeadLetter]) -> None:
@@ -106,8 +104,3 @@ class SqsDeadLetters(SqsSender, DeadLetterBrowser):
             self._other_queues.add(origin)
             log.info("leaving out the dead letters that came from the queue %s", one_line(origin))
         return False
-
-    def _is_back(self, letter: DeadLetter) -> bool:
-        """A queue has no end to stop at, so a replay could otherwise chase its own letters."""
-        replayed_at = self._replayed.get(hash(letter.event_id))
-        return bool(replayed_at and letter.failed_at and letter.failed_at >= replayed_at)

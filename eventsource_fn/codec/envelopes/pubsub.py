@@ -22,6 +22,8 @@ def contents(outer: Content, fields: Fields) -> list[Content] | None:
     if message.get("orderingKey"):
         headers.setdefault(PARTITION_KEY, str(message["orderingKey"]))
     message_id = message.get("messageId") or message.get("message_id")
+    if "dlq_replay_count" in headers:  # A replay is a new message, which names its event's id.
+        message_id = headers.get("event_id", message_id)
     inner = replace(
         outer,
         body=from_base64(message.get("data") or "", "message.data") or b"{}",

@@ -64,7 +64,7 @@ def _urls(project: Project, triggers: list[Trigger]) -> dict[str, str]:
         bus = (
             f"servicebus://{_SERVICE_BUS}/{names['servicebus']}" if "servicebus" in names else None
         )
-        urls[EMIT_TO] = bus or queue + suffix
+        urls[EMIT_TO] = bus + "?sessions=true" * app.ordered if bus else queue + suffix
     if app.dedupe_handlers:
         urls[DEDUPE_STORE] = f"azuretable://{_STORAGE}/{project.slug.replace('-', '')}dedupe"
     return urls

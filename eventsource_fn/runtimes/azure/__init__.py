@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, List  # noqa: UP035
 from ...app.events import tick_of
 from ...application import App, manifest_of
 from ...brokers import import_with_extra
+from ...brokers.azure.wire import opened
 from ...brokers.letters import as_text
 from ...codec.encoding import PARTITION_KEY, encode
 from ...codec.times import read_time
@@ -70,11 +71,8 @@ def storage_queue(functions: func.FunctionApp, app: App, *, queue: str, connecti
     host, source = _host(app), Source(system="azure_queue_storage", name=queue)
 
     async def run(message: func.QueueMessage) -> None:
-        # Azure's clients write base64 by default. A body that is JSON already is left as it is.
-        headers = {"content-encoding": "base64"}
-        delivery = Delivery(
-            message.get_body(), message.id or "", headers, message.dequeue_count or 1
-        )
+        body, headers = opened(message.get_body())
+        delivery = Delivery(body, message.id or "", headers, message.dequeue_count or 1)
         delivery.sent_at = message.insertion_time
         raise_unless_done(await host.invoke(source, [delivery], platform=message))
 
@@ -155,6 +153,7 @@ def _service_bus(app: App, name: str, sessions: bool) -> Callable[..., Any]:
             | _headers(message.application_properties or message.user_properties),
             message.delivery_count or 1,
             (name, message.session_id) if sessions else None,
+            source=name,
             sent_at=message.enqueued_time_utc,
         )
         ends = min(time.time() + host.timeout, _lock_end(message))

@@ -1,0 +1,1 @@
+"""Azure's Storage Queues and Service Bus."""

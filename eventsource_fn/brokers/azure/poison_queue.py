@@ -1,0 +1,62 @@
+"""Read, replay and remove the messages of a Storage Queue's poison queue."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
+
+from azure.core.exceptions import ResourceNotFoundError
+
+from ...engine.values import DeadLetter
+from ..keyed import send_by_key
+from ..letters import Replays
+from ..port import DeadLetterBrowser, Settings
+from . import wire
+from .storage_queue import StorageQueueSender
+
+_PAGE = 32
+
+
+class PoisonQueue(StorageQueueSender, DeadLetterBrowser):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._hidden: dict[str, str] = {}  # each message's receipt
+        self._replays = Replays()
+
+    async def scan(self) -> AsyncGenerator[list[DeadLetter]]:
+        """A peek shows only 32, so they are received, and shown again at the end."""
+        queue, left, self._replays = self.queue(self.dlq), 0, Replays()
+        with self.address.failing_to("read"), suppress(ResourceNotFoundError):
+            left = (await queue.get_queue_properties()).approximate_message_count
+        options = {"visibility_timeout": 60 + left // 10, "messages_per_page": _PAGE}
+        try:
+            while left > 0:
+                with self.address.failing_to("read"):
+                    page = [
+                        it async for it in queue.receive_messages(max_messages=_PAGE, **options)
+                    ]
+                fresh = [it for it in page if it.id not in self._hidden]
+                self._hidden |= {it.id: it.pop_receipt for it in page}
+                left = left - len(fresh) if page else 0
+                yield self._replays.without_those_back(
+                    wire.letter_of(it.content or "", it.id, None, it.inserted_on) for it in fresh
+                )
+        finally:
+            await send_by_key(list(self._hidden), str, self._show)
+
+    async def resend(self, letters: Sequence[DeadLetter]) -> None:
+        self._replays.note(letters)
+        for letter in letters:
+            await self.put(self.destination, wire.replay_text(letter))
+
+    async def remove(self, letters: Sequence[DeadLetter]) -> None:
+        with self.address.failing_to("remove a dead letter from"):
+            for position in (letter.position for letter in letters):
+                await self.queue(self.dlq).delete_message(position, self._hidden[position])
+                del self._hidden[position]
+
+    async def _show(self, positions: list[str]) -> None:
+        with self.address.failing_to("give back a dead letter to"), suppress(ResourceNotFoundError):
+            for each in positions:
+                receipt = self._hidden.pop(each)
+                await self.queue(self.dlq).update_message(each, receipt, visibility_timeout=0)

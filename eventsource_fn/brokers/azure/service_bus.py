@@ -1,0 +1,113 @@
+"""Send to a Service Bus queue or topic."""
+
+from __future__ import annotations
+
+import asyncio
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from azure.servicebus import ServiceBusMessage
+from azure.servicebus.aio import ServiceBusClient
+from azure.servicebus.exceptions import MessageSizeExceededError
+
+from ...app.errors import ConfigurationError
+from ...app.ids import derived_id
+from ...app.text import clip
+from ...codec.encoding import PARTITION_KEY, Message
+from ...engine.values import Cause, Delivery
+from ..keyed import send_by_key
+from ..letters import cause_fields
+from ..port import SEND_TIMEOUT, DeadLetterWriter, Sender, Settings
+from .accounts import Account
+
+_LONGEST_ID = 128
+
+
+class ServiceBusSender(Sender, DeadLetterWriter):
+    system = "servicebus"
+
+    def __init__(self, settings: Settings) -> None:
+        settings.address.allow_only("sessions")
+        self._address, self._group = settings.address, settings.group
+        self._account = Account(self._address, "servicebus")
+        self.destination = self.dlq = self._address.path
+        self._needs_sessions = self._address.options.get("sessions") == "true"
+        self._client: Any = None
+        self._link: Any = None
+        self._sending = asyncio.Lock()  # The library's links are not safe for several tasks.
+
+    async def connect(self) -> None:
+        with self._address.failing_to("reach"):
+            async with self._sending:
+                await self._sender().create_message_batch()
+
+    async def send(self, messages: Sequence[Message]) -> None:
+        made = []
+        for each in messages:
+            # With duplicate detection, a second event under one id would be dropped silently.
+            message_id = derived_id(each.headers.get("event_id", ""), each.body)
+            made.append(self._message(each.body, each.headers, each.key, message_id))
+        with self._address.failing_to("publish to"):
+            # A partitioned entity takes only one session in a batch.
+            await send_by_key(made, lambda it: it.session_id, self._send)
+
+    async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
+        """The URL names where letters go, since nobody can send to an entity's built-in DLQ."""
+        if delivery.source == self.destination:
+            raise ConfigurationError(f"{self._address} cannot be both the source and the DLQ")
+        key = delivery.headers.get(PARTITION_KEY)
+        forms = [cause_fields(each, self._group) for each in (cause, cause.brief())]
+        with self._address.failing_to("write a dead letter to"):
+            for fields in (*forms, {}):
+                headers = {"event_id": cause.event_id, **delivery.headers, **fields}
+                letter = self._message(delivery.body or b"", headers, key, str(uuid.uuid4()))
+                try:
+                    return await self._send([letter])
+                except MessageSizeExceededError:
+                    if not fields:
+                        raise
+
+    async def close(self) -> None:
+        client, self._client, self._link = self._client, None, None
+        if client:
+            await client.close()
+        await self._account.close()
+
+    def _message(
+        self, body: bytes, headers: Mapping[str, str], key: str | None, message_id: str
+    ) -> ServiceBusMessage:
+        session = key or (message_id if self._needs_sessions else None)
+        if session and clip(session, _LONGEST_ID) != session:
+            session = derived_id(session)
+        properties: Any = dict(headers)
+        return ServiceBusMessage(
+            body,
+            application_properties=properties,
+            session_id=session,
+            message_id=message_id,
+            subject=headers.get("event_type"),
+            content_type=headers.get("content-type", "application/json"),
+        )
+
+    async def _send(self, messages: list[ServiceBusMessage]) -> None:
+        async with self._sending:
+            sender = self._sender()
+            batch = await sender.create_message_batch()
+            for message in messages:
+                try:
+                    batch.add_message(message)
+                except MessageSizeExceededError:
+                    if not len(batch):
+                        raise
+                    await sender.send_messages(batch, timeout=SEND_TIMEOUT)
+                    batch = await sender.create_message_batch()
+                    batch.add_message(message)
+            await sender.send_messages(batch, timeout=SEND_TIMEOUT)
+
+    def _sender(self) -> Any:
+        """A queue and a topic are sent to alike."""
+        if self._link is None:
+            self._client = self._account.client(ServiceBusClient, retry_total=2)
+            self._link = self._client.get_queue_sender(self.destination)
+        return self._link
