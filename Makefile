@@ -40,7 +40,7 @@ interop:
 	@if [ -n "$(INTEROP_PYTHON)" ]; then $(MAKE) -s .venv-interop/.ready; fi
 
 # Vendors' programs, each in a folder of its own.
-tools: .venv-terraform/.ready .venv-sam/.ready .venv-node/.ready
+tools: .venv-terraform/.ready .venv-sam/.ready .venv-node/.ready .venv-azure/.ready
 
 $(VENV)/.demo: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
@@ -83,4 +83,10 @@ $(SERVERS)/.ready:
 	mkdir -p .venv-node
 	npm install --prefix .venv-node --silent --ignore-scripts --no-audit --no-fund \
 		azurite@3 @asyncapi/parser@3 mermaid@11 jsdom@26
+	@touch $@
+
+# Microsoft's Python worker also needs 3.13 or later.
+.venv-azure/.ready: pyproject.toml
+	$(INTEROP_PYTHON) -m venv .venv-azure
+	.venv-azure/bin/pip install -q --no-compile -e '.[azure]' azure-functions-runtime
 	@touch $@

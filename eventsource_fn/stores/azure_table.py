@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -26,12 +27,7 @@ class AzureTableStore(VersionedStore):
 
     async def create(self, key: str, row: Row) -> bool:
         with suppress(ResourceExistsError):
-            try:
-                await self._table.create_entity(_entity(key, row))
-            except ResourceNotFoundError:
-                with suppress(ResourceExistsError):
-                    await self._table.create_table()
-                await self._table.create_entity(_entity(key, row))
+            await self._write(self._table.create_entity, key, row)
             return True
         return False
 
@@ -48,7 +44,7 @@ class AzureTableStore(VersionedStore):
         return False
 
     async def put(self, key: str, row: Row) -> None:
-        await self._table.upsert_entity(_entity(key, row))
+        await self._write(self._table.upsert_entity, key, row)
 
     async def delete(self, key: str, version: Any) -> None:
         with suppress(ResourceModifiedError):
@@ -59,6 +55,15 @@ class AzureTableStore(VersionedStore):
         if client:
             await client.close()
         await self._account.close()
+
+    async def _write(self, method: Callable[[Row], Awaitable[object]], key: str, row: Row) -> None:
+        """A missing table is made."""
+        try:
+            await method(_entity(key, row))
+        except ResourceNotFoundError:
+            with suppress(ResourceExistsError):
+                await self._table.create_table()
+            await method(_entity(key, row))
 
     @property
     def _table(self) -> Any:

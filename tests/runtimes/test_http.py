@@ -9,11 +9,11 @@ import yaml
 from cloudevents.conversion import to_binary, to_structured
 from cloudevents.http import CloudEvent
 
-from eventsource_fn import ConfigurationError
+from eventsource_fn import ConfigurationError, Publisher
 from eventsource_fn.runtimes.gcp import http_function
 from tests.support import ROOT
 from tests.support.buses import unique
-from tests.support.orders import body, make_app
+from tests.support.orders import body, make_app, order
 from tests.support.shims import Web, push
 
 PUBLISHED = "google.cloud.pubsub.topic.v1.messagePublished"
@@ -157,3 +157,29 @@ def test_the_deployment_files_retry_and_keep_dead_letters():
         "inbound"
     ]["retry"]
     assert dapr["Resiliency"]["policies"]["retries"][retry]["maxRetries"] > 3
+
+
+@pytest.mark.parametrize("kind", ["gcp", "asgi"])
+def test_tokens_and_the_handshake(tmp_path, monkeypatch, kind):
+    monkeypatch.setenv("EVENTSOURCE_FN_HTTP_TOKEN", "ours\n")
+    monkeypatch.setenv("APP_API_TOKEN", "daprs")
+    monkeypatch.setenv("EVENTSOURCE_FN_HTTP_ORIGINS", "a.example, eventgrid.azure.net")
+    with Web(kind, tmp_path) as server:
+        for wrong in ("", "Bearer", "Bearer our", "Bearer daprs", "Basic ours", "Bearer é"):
+            assert server.request(body("refused"), {"Authorization": wrong}) == 500
+        assert server.request(b"", {"X-CloudScheduler": "true"}, method="GET") == 500
+        assert server.request(body("dapr"), {"dapr-api-token": "daprs"}) == 200
+        with Publisher(f"http://bearer:ours@127.0.0.1:{server.port}") as publisher:
+            publisher.publish(order("published"))
+        assert server.handled().keys() == {"lifespan entered", "dapr", "published"}
+        for origin, allowed in (("eventgrid.azure.net",) * 2, ("b.example", None)):
+            status = server.request(headers={"WebHook-Request-Origin": origin}, method="OPTIONS")
+            assert server.last_headers["WebHook-Allowed-Origin"] == allowed
+            assert status == (200 if allowed else 405)
+        assert kind == "gcp" or server.request(method="GET", path="/health") == 200
+
+
+def test_an_empty_token_opens_no_door(monkeypatch):
+    monkeypatch.setenv("EVENTSOURCE_FN_HTTP_TOKEN", "")
+    with pytest.raises(ConfigurationError, match="is empty"):
+        http_function(make_app())

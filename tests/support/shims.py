@@ -50,6 +50,7 @@ class Web(Server):
             )
             response = connection.getresponse()
             assert response.read() == b""
+            self.last_headers = response.headers
             return response.status
         finally:
             connection.close()

@@ -25,7 +25,7 @@ class PoisonQueue(StorageQueueSender, DeadLetterBrowser):
 
     async def scan(self) -> AsyncGenerator[list[DeadLetter]]:
         """A peek shows only 32, so they are received, and shown again at the end."""
-        queue, left, self._replays = self.queue(self.dlq), 0, Replays()
+        queue, left, self._replays = self.queue(self.poison), 0, Replays()
         with self.address.failing_to("read"), suppress(ResourceNotFoundError):
             left = (await queue.get_queue_properties()).approximate_message_count
         options = {"visibility_timeout": 60 + left // 10, "messages_per_page": _PAGE}
@@ -52,11 +52,11 @@ class PoisonQueue(StorageQueueSender, DeadLetterBrowser):
     async def remove(self, letters: Sequence[DeadLetter]) -> None:
         with self.address.failing_to("remove a dead letter from"):
             for position in (letter.position for letter in letters):
-                await self.queue(self.dlq).delete_message(position, self._hidden[position])
+                await self.queue(self.poison).delete_message(position, self._hidden[position])
                 del self._hidden[position]
 
     async def _show(self, positions: list[str]) -> None:
         with self.address.failing_to("give back a dead letter to"), suppress(ResourceNotFoundError):
             for each in positions:
                 receipt = self._hidden.pop(each)
-                await self.queue(self.dlq).update_message(each, receipt, visibility_timeout=0)
+                await self.queue(self.poison).update_message(each, receipt, visibility_timeout=0)

@@ -30,14 +30,13 @@ _OPTIONS = {
 
 class StorageQueueSender(Sender, DeadLetterWriter):
     system = "azure_queue_storage"
-    dlq: str
 
     def __init__(self, settings: Settings) -> None:
         settings.address.allow_only()
         self.address, self._group = settings.address, settings.group
         self._account = Account(self.address, "queue")
         self.destination = settings.sources[0] if settings.sources else self.address.path
-        self.dlq = settings.dlq or f"{self.address.path}-poison"
+        self.dlq = self.poison = settings.dlq or f"{self.address.path}-poison"
         self._queues: dict[str, Any] = {}
 
     async def connect(self) -> None:
@@ -52,7 +51,7 @@ class StorageQueueSender(Sender, DeadLetterWriter):
         await send_by_key(messages, lambda it: it.key or id(it), send)
 
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
-        await self.put(self.dlq, wire.dead_letter_text(delivery, cause, self._group))
+        await self.put(self.poison, wire.dead_letter_text(delivery, cause, self._group))
 
     async def put(self, name: str, text: str) -> None:
         """It never expires, as it would after seven days. A missing queue is made."""
