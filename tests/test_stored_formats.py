@@ -2,15 +2,22 @@
 
 import json
 from base64 import b64encode
+from datetime import UTC, datetime
 
 import aio_pika
 import boto3
 import pytest
 import redis
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from azure.data.tables import TableClient
+from google.cloud import firestore
 
 from eventsource_fn import App, Context
+from eventsource_fn.application import manifest_of
+from eventsource_fn.brokers.azure import wire as storage
+from eventsource_fn.brokers.gcp import wire as pubsub
 from eventsource_fn.brokers.letters import progress_in
+from eventsource_fn.stores import open_store
 from eventsource_fn.testing import deliver
 from tests.support.buses import unique
 from tests.support.orders import Order, Shipped, make_app, order
@@ -228,3 +235,36 @@ async def test_either_digest_of_a_version_3_fingerprint_matches(make_bus, digest
 def test_a_postponement_of_version_2_keeps_its_count_and_its_mark():
     progress = progress_in('{"asked":99,"replayed":true}')
     assert (progress.asked, progress.replayed) == (99, True)
+
+
+def test_the_dead_letters_of_version_4_open_whole():
+    plain = {name: value for name, value in CAUSE.items() if name != "dlq_failures"}
+    packed = json.dumps({"dlq_failures": FAILURES, "tenant": "a"})
+    pieces = {"dlq_packed_1": packed[:20], "dlq_packed_2": packed[20:], "dlq_ordering_key": "k"}
+    wrapped = {"eventsource_fn_headers": CAUSE | {"tenant": "a"}, "text": BODY.decode()}
+    letters = [
+        pubsub.letter_of(pubsub.Record(BODY, plain | pieces)),
+        storage.letter_of(b64encode(json.dumps(wrapped).encode()).decode(), "m-1", None, None),
+    ]
+    for letter in letters:
+        assert (letter.body, letter.event_id, letter.attempts) == (BODY, "e-1", 4)
+        assert (letter.handlers, letter.headers["tenant"]) == (("charge",), "a")
+    assert pubsub.replay_of(letters[0], "orders").key == "k"
+
+
+async def test_the_dedupe_records_of_version_4_are_honoured(firestore_server, azurite):
+    name, row = unique(), {"holder": "done", "fingerprint": "73a2b47781451ba0f845da71"}
+    row["expires_at"] = datetime(2100, 1, 1, tzinfo=UTC)
+    firestore.Client("test").document(name, DEDUPE_KEY).set(row)
+    with TableClient.from_connection_string(azurite, name) as table:
+        table.create_table()
+        table.create_entity({"PartitionKey": DEDUPE_KEY, "RowKey": "dedupe", **row})
+    app = App("orders")
+
+    @app.handler(dedupe=True)
+    async def send_receipt(event: Order): ...
+
+    for url in (f"firestore://test/{name}", f"azuretable://dummy/{name}"):
+        store = open_store(manifest_of(app), url)
+        assert await store.claim(DEDUPE_KEY, "mine", 30) == row["fingerprint"]
+        await store.close()
