@@ -19,7 +19,8 @@ _FIRST_OPTION = (
     r"[?&](password|sentinel_password|username|cafile|certfile|keyfile|endpoint_url|prefix|source)="
 )
 _SECRET_OPTIONS = ("password", "sentinel_password")
-_HIDDEN_OPTION = r"(?i)([?&][^=&]*(?:password|secret|token(?!_provider))[^=&]*=)[^&]*"
+_HIDDEN_OPTION = r"(?i)([?&][^=&]*(?:password|secret|sig|token(?!_provider))[^=&]*=)[^&]*"
+_AZURE_KEY = r"(?i)((?:AccountKey|SharedAccessKey|SharedAccessSignature)=)[^;]*"
 
 
 class Address:
@@ -52,7 +53,7 @@ class Address:
             rest = self.host + "/..." * bool(self.path or query)
         if not rest.startswith(("arn:", "[")):  # In `user:secret`, the host was forgotten.
             rest = re.sub(r"^([^:/?]*):(?!\d+(?:[,/?]|$))[^?]*", r"\1:***", rest)
-        shown = f"{scheme}{has_scheme}{shown_login}{rest}"
+        shown = re.sub(_AZURE_KEY, r"\1***", f"{scheme}{has_scheme}{shown_login}{rest}")
         self._shown = one_line(re.sub(_HIDDEN_OPTION, r"\1***", shown), 300)
 
     def __repr__(self) -> str:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
+import string
 from base64 import b64encode
 from collections.abc import Sequence
+from urllib.parse import quote
 
 import aiohttp
 import msgspec
+from yarl import URL
 
 from ..app.errors import BrokerError, ConfigurationError
 from ..codec.encoding import TRACE_HEADERS, Message
@@ -30,7 +33,8 @@ class HttpSender(Sender):
         self.destination = address.host
         # The rest of the query stays as it was written, since it may hold a signature.
         theirs = [it for it in address.query.split("&") if it.partition("=")[0] not in _OUR_OPTIONS]
-        self._url = f"{address.scheme}://{address.location}?{'&'.join(theirs)}".removesuffix("?")
+        url = f"{address.scheme}://{address.location}?{'&'.join(theirs)}".removesuffix("?")
+        self._url = URL(quote(url, safe=string.punctuation), encoded=True)
         self._source = address.options.get("ce-source", "eventsource-fn")
         self._tls = address.tls("https")
         self._headers = {"content-type": "application/cloudevents+json; charset=utf-8"}
@@ -73,8 +77,9 @@ class HttpSender(Sender):
             try:
                 async with request as response:
                     status = response.status
-            except (aiohttp.ClientResponseError, aiohttp.InvalidURL, TimeoutError) as error:
-                # Their texts quote the whole URL.
+            except aiohttp.ClientConnectorError:
+                raise  # It names only the host. The others may quote the whole URL.
+            except (aiohttp.ClientError, TimeoutError) as error:
                 reason = type(error).__name__
                 raise BrokerError(f"cannot publish to {self._address}: {reason}") from None
             if not 200 <= status < 300:

@@ -1,5 +1,6 @@
 """Storage Queues on Azurite. No Service Bus runs here, so its link is a stand-in."""
 
+import asyncio
 import json
 import shutil
 from base64 import b64decode, b64encode
@@ -94,6 +95,12 @@ def test_a_missing_setting_is_named():
     assert "the setting NOPE, which is not set" in one_error_line(done)
 
 
+@pytest.mark.parametrize("rest", ["AccountName=a;AccountKey=SECRET/x==", "a/q?sv=1&sig=SECRET"])
+def test_a_key_in_the_url_is_refused_and_not_shown(rest):
+    done = cli("publish", "examples/orders.jsonl", "--broker", f"storagequeue://{rest}", status=2)
+    assert "SECRET" not in one_error_line(done)
+
+
 @pytest.fixture
 def service_bus(monkeypatch):
     """The batches that were sent, of the library's own messages."""
@@ -102,8 +109,8 @@ def service_bus(monkeypatch):
     async def create_message_batch(self):
         return ServiceBusMessageBatch(max_size_in_bytes=4_000)
 
-    async def send_messages(self, batch, timeout):
-        sent.append(list(batch._messages))
+    async def send_messages(self, batch):
+        sent.append(list(getattr(batch, "_messages", [batch])))
 
     monkeypatch.setattr(ServiceBusSender, "create_message_batch", create_message_batch)
     monkeypatch.setattr(ServiceBusSender, "send_messages", send_messages)
@@ -116,7 +123,7 @@ async def test_service_bus_gets_each_key_as_a_session_in_order(service_bus):
     async with Publisher("servicebus://BUS/shop") as publisher:
         await publisher.publish(*events)
     assert len(service_bus) > 3
-    assert all(len({it.session_id for it in batch}) == 1 for batch in service_bus)
+    assert all(len({it.session_id or it.message_id for it in batch}) == 1 for batch in service_bus)
     messages = [it for batch in service_bus for it in batch]
     assert len({it.message_id for it in messages}) == 60
     in_a = [it.application_properties["event_id"] for it in messages if it.session_id == "a"]
@@ -133,3 +140,16 @@ async def test_service_bus_takes_dead_letters_but_not_on_their_own_queue(service
     with pytest.raises(HandlerDispatchError):
         await Azure(make_app(retry_delay=0)).service_bus(bad)
     assert len(service_bus) == 1
+
+
+async def test_service_bus_gets_a_message_that_no_batch_can_hold(service_bus):
+    async with Publisher("servicebus://BUS/shop") as publisher:
+        await publisher.publish(*(order(it, key="k") for it in ("a", "b" * 5_000, "c", "d")))
+    assert list(map(len, service_bus)) == [1, 1, 2]
+
+
+async def test_a_service_bus_link_that_never_opens_is_an_error(service_bus, monkeypatch):
+    monkeypatch.setattr("eventsource_fn.brokers.azure.service_bus.SEND_TIMEOUT", 0.1)
+    monkeypatch.setattr(ServiceBusSender, "create_message_batch", lambda _: asyncio.sleep(600))
+    with pytest.raises(BrokerError, match="no answer in time"):
+        await Publisher("servicebus://BUS/shop").publish(order("e"))

@@ -24,14 +24,14 @@ async def sink():
 
 async def test_the_sdk_reads_what_is_published_and_a_key_stays_in_order(sink):
     async with Publisher(
-        f"http://bearer:t%2Fk@{sink.place}/a@b?sig=x%2By&ce-source=shop"
+        f"http://bearer:t%2Fk@{sink.place}/a@b?sig=x%2By%2F&ce-source=shop"
     ) as sender:
         await sender.publish(*(order(f"e-{n}", key="k") for n in range(20)))
     events = [from_http(dict(request.headers), data) for request, data in sink.requests]
     assert [it["id"] for it in events] == [f"e-{n}" for n in range(20)]
     assert [events[0][it] for it in ("type", "source", "partitionkey")] == ["Order", "shop", "k"]
     request = sink.requests[0][0]
-    assert (request.path, dict(request.query)) == ("/a@b", {"sig": "x+y"})
+    assert request.raw_path == "/a@b?sig=x%2By%2F"
     assert request.headers["Authorization"] == "Bearer t/k"
 
 

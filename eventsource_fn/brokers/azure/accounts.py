@@ -20,8 +20,11 @@ class Account:
     """`service` is `queue`, `table` or `servicebus`."""
 
     def __init__(self, address: Address, service: str) -> None:
-        if not (address.host and address.path):
-            raise ConfigurationError(f"{address} must have the form {address.scheme}://host/name")
+        if not (re.fullmatch(r"[\w.-]+", address.host) and address.path):
+            raise ConfigurationError(
+                f"{address} must have the form {address.scheme}://host/name; a connection string "
+                "goes into a setting, which the host then names"
+            )
         self._credential: Any = None
         name, is_storage = address.host, service != "servicebus"
         self._client_id = os.environ.get(f"{name}__clientId")

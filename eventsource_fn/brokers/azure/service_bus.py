@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from azure.servicebus import ServiceBusMessage
@@ -18,7 +19,7 @@ from ...codec.encoding import PARTITION_KEY, Message
 from ...engine.values import Cause, Delivery
 from ..keyed import send_by_key
 from ..letters import cause_fields
-from ..port import SEND_TIMEOUT, DeadLetterWriter, Sender, Settings
+from ..port import CONNECT_TIMEOUT, SEND_TIMEOUT, DeadLetterWriter, Sender, Settings
 from .accounts import Account
 
 _LONGEST_ID = 128
@@ -39,8 +40,8 @@ class ServiceBusSender(Sender, DeadLetterWriter):
 
     async def connect(self) -> None:
         with self._address.failing_to("reach"):
-            async with self._sending:
-                await self._sender().create_message_batch()
+            async with self._sender(3 * CONNECT_TIMEOUT) as sender:
+                await sender.create_message_batch()
 
     async def send(self, messages: Sequence[Message]) -> None:
         made = []
@@ -49,8 +50,8 @@ class ServiceBusSender(Sender, DeadLetterWriter):
             message_id = derived_id(each.headers.get("event_id", ""), each.body)
             made.append(self._message(each.body, each.headers, each.key, message_id))
         with self._address.failing_to("publish to"):
-            # A partitioned entity takes only one session in a batch.
-            await send_by_key(made, lambda it: it.session_id, self._send)
+            # A partitioned entity may refuse a batch whose messages do not share a session.
+            await send_by_key(made, lambda it: it.session_id or id(it), self._send)
 
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
         """The URL names where letters go, since nobody can send to an entity's built-in DLQ."""
@@ -69,9 +70,7 @@ class ServiceBusSender(Sender, DeadLetterWriter):
                         raise
 
     async def close(self) -> None:
-        client, self._client, self._link = self._client, None, None
-        if client:
-            await client.close()
+        await self._drop_link()
         await self._account.close()
 
     def _message(
@@ -91,23 +90,32 @@ class ServiceBusSender(Sender, DeadLetterWriter):
         )
 
     async def _send(self, messages: list[ServiceBusMessage]) -> None:
-        async with self._sending:
-            sender = self._sender()
-            batch = await sender.create_message_batch()
-            for message in messages:
-                try:
-                    batch.add_message(message)
-                except MessageSizeExceededError:
-                    if not len(batch):
-                        raise
-                    await sender.send_messages(batch, timeout=SEND_TIMEOUT)
-                    batch = await sender.create_message_batch()
-                    batch.add_message(message)
-            await sender.send_messages(batch, timeout=SEND_TIMEOUT)
+        while messages:
+            async with self._sender(SEND_TIMEOUT) as sender:
+                batch = await sender.create_message_batch()
+                with suppress(MessageSizeExceededError):
+                    for message in messages:
+                        batch.add_message(message)
+                # On the premium tier, one message may be larger than any batch.
+                await sender.send_messages(batch if len(batch) > 1 else messages[0])
+            messages = messages[max(len(batch), 1) :]
 
-    def _sender(self) -> Any:
-        """A queue and a topic are sent to alike."""
-        if self._link is None:
-            self._client = self._account.client(ServiceBusClient, retry_total=2)
-            self._link = self._client.get_queue_sender(self.destination)
-        return self._link
+    @asynccontextmanager
+    async def _sender(self, seconds: float) -> AsyncIterator[Any]:
+        """A queue and a topic are sent to alike. The library would wait for a link without end."""
+        async with self._sending:
+            if self._link is None:
+                self._client = self._account.client(ServiceBusClient, retry_total=2)
+                self._link = self._client.get_queue_sender(self.destination)
+            try:
+                async with asyncio.timeout(seconds):
+                    yield self._link
+            except TimeoutError:
+                await self._drop_link()
+                raise
+
+    async def _drop_link(self) -> None:
+        client, self._client, self._link = self._client, None, None
+        if client:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(client.close(), CONNECT_TIMEOUT)
