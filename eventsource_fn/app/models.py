@@ -124,10 +124,19 @@ def _fields_of(cls: Any) -> Mapping[str, Field]:
         raise ConfigurationError(f"{cls.__name__} cannot be decoded: {error}") from None
     return {
         it.name: Field(
-            it.encode_name, str(it.type), _only(getattr(it.type, "values", ()), it.default)
+            it.encode_name, _outermost(it.type), _only(getattr(it.type, "values", ()), it.default)
         )
         for it in info.fields
     }
+
+
+def _outermost(info: Any) -> str:
+    """Spelled out in full, classes that contain each other would take exponential time."""
+    if isinstance(info, msgspec.inspect.Metadata):
+        return _outermost(info.type)
+    if isinstance(info, msgspec.inspect.UnionType):
+        return " | ".join(map(_outermost, info.types))
+    return str(info.cls if isinstance(info, msgspec.inspect.CustomType) else type(info).__name__)
 
 
 def _pydantic_field(name: str, info: Any) -> Field:

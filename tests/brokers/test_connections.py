@@ -107,7 +107,7 @@ async def test_a_server_that_never_answers(scheme):
 @pytest.mark.parametrize(
     "url",
     [
-        "http://me:s3cret@host",
+        "ftp://me:s3cret@host",
         "me:s3cret@host",
         "redis://me:s3cret@host:port",
         "redis://me:s3cret",

@@ -125,8 +125,9 @@ async def test_a_backoff_longer_than_the_poll_interval_keeps_the_partition(bus):
 async def test_no_commit_while_the_dead_letter_is_not_delivered(bus, caplog):
     await put(bus, {"value": body("e", permanent=True)})
     bus.mock.fail_next(PRODUCE, *[NOT_AUTHORIZED] * 100)
+    caplog.set_level("DEBUG", "eventsource_fn")  # Only the first failure is a warning.
     async with bus.worker(make_app(), grace=0) as log:
-        await until(lambda: caplog.text.count("was not written") == 2)
+        await until(lambda: caplog.text.count("was not written") >= 2)
     assert log.verdicts == []
     assert not await committed(bus)
 

@@ -69,10 +69,11 @@ def test_context_variables_reach_providers_plain_handlers_and_the_failures_recor
         finally:
             tenant.reset(token)
 
-    caplog.handler.addFilter(note := lambda record: logged.append(tenant.get()) or True)
+    log = logging.getLogger("eventsource_fn.handlers")
+    log.addFilter(note := lambda record: logged.append(tenant.get()) or True)
     with caplog.at_level(logging.ERROR):
         deliver(app, Order(event_id="acme", fails=True))
-    caplog.handler.removeFilter(note)
+    log.removeFilter(note)
     assert (sorted(steps), logged) == ([("bill", "acme"), ("ship", "acme")], ["acme"])
 
 

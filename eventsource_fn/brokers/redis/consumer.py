@@ -36,6 +36,7 @@ log = logging.getLogger("eventsource_fn")
 
 # Reads block no longer than this, so that a due retry is never much later.
 _SWEEP_SECONDS = 0.1
+_DEFERRING_SECONDS = 5.0
 _STANDBY_SECONDS = 0.25
 _FETCH_BYTES = MOST_BYTES_IN_HAND // 8
 _RENEWED_AT_ONCE = 1_000
@@ -60,6 +61,7 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
         self._taking_over: dict[str, str] = {}
         self._lease_timer: asyncio.TimerHandle | None = None
         self._next_sweep = 0.0
+        self._defers_until = 0.0  # to workers that handle types which this one does not
         self._known_from = 0.0  # when every other worker will have seen this one's types
         self._is_subscribed = False
 
@@ -83,7 +85,9 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
     async def is_handled(self, event_type: str) -> bool:
         async with self.server.using("ask the group's workers on") as redis:
             others = await self._membership.announce(redis)
-        return any(event_type in types or ANY_TYPE in types for types in others)
+        if is_handled := any(event_type in types or ANY_TYPE in types for types in others):
+            self._defers_until = time.monotonic() + _DEFERRING_SECONDS
+        return is_handled
 
     async def fetch(self, limit: int) -> list[Delivery]:
         if not limit:
@@ -259,6 +263,7 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
                 return found
         # At random, or one worker could always be first, even for types that it cannot handle.
         pause = _SWEEP_SECONDS * random.uniform(0.5, 1.5)  # noqa: S311
+        pause *= 5 if began < self._defers_until else 1
         # Redis looks through all that is pending, which in a long outage may be millions.
         self._next_sweep = began + min(max(10 * (time.monotonic() - began), pause), 2)
         return []
