@@ -11,6 +11,7 @@ import msgspec
 from .events import RawEvent, Tick, wire_name
 from .handlers import DEFAULT_TIMEOUT, Handler
 from .lifespan import Lifespan
+from .models import type_name
 from .policy import RetryPolicy
 from .routes import ANY_TYPE, Route, handlers_of
 
@@ -73,6 +74,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def may_emit(self) -> bool:
         return any(each.may_emit for each in self.handlers_and_jobs)
+
+    @property
+    def emitted_types(self) -> set[str]:
+        """Those that a handler or job has declared with `emits=`."""
+        return {type_name(cls) for each in self.handlers_and_jobs for cls in each.emits or ()}
 
     @property
     def slowest(self) -> Handler | None:

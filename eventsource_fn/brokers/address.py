@@ -49,7 +49,9 @@ class Address:
         self._secrets = [password, self.password, *map(self.options.get, _SECRET_OPTIONS)]
         shown_login = (f"{user}:***@" if ":" in login else "***@") if login else ""
         if is_web:  # Its path and its query may each be a credential.
-            self._secrets += [query, *(it for it in (self.path, *self.options.values()) if it[7:])]
+            # A short part is more likely a plain word, and hiding it would garble an error.
+            parts = (self.path, *self.options.values())
+            self._secrets += [query, *(it for it in parts if len(it) >= 8)]
             rest = self.host + "/..." * bool(self.path or query)
         if not rest.startswith(("arn:", "[")):  # In `user:secret`, the host was forgotten.
             rest = re.sub(r"^([^:/?]*):(?!\d+(?:[,/?]|$))[^?]*", r"\1:***", rest)

@@ -9,7 +9,6 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ..app.manifest import Manifest
-from ..app.models import type_name
 from ..app.routes import ANY_TYPE
 from ..codec.aws_events import DynamoDBChange, S3Event
 from ..runtimes.host import EMIT_TO
@@ -56,9 +55,8 @@ def check_own_events(
     app: Manifest, function: Function, triggers: list[Trigger]
 ) -> Iterator[Finding]:
     """What the app both emits and handles comes back only by a rule on the bus that it emits to."""
-    emitted = {type_name(cls) for each in app.handlers_and_jobs for cls in each.emits or ()}
     scheme, _, bus = text_of(function.variable(EMIT_TO)).partition("?")[0].partition("://")
-    if scheme != "eventbridge" or not (own := sorted(emitted & app.handled_types)):
+    if scheme != "eventbridge" or not (own := sorted(app.emitted_types & app.handled_types)):
         return
     buses = [
         dig(it.properties, "EventBusName") or "default" for it in triggers if it.kind == "rule"

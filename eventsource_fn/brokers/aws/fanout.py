@@ -34,10 +34,8 @@ class SnsSender(_Fanout):
         async with self._looking:
             if not self._arn:
                 with self._address.failing_to("find"):
-                    caller, region = (
-                        await self.client.caller(),
-                        (await self.client.meta()).region_name,
-                    )
+                    caller = await self.client.caller()
+                    region = (await self.client.meta()).region_name
                 self._arn = f"arn:{caller[1]}:sns:{region}:{caller[4]}:{self.destination}"
 
     async def send(self, messages: Sequence[Message]) -> None:

@@ -155,11 +155,11 @@ class PubSubConsumer(PubSubSender, Consumer, Leases, TellsTypes, CountsCrashes):
             return
         # Such messages come back within a lease. Any that come later are just an old backlog.
         all_back_at = max(self._joined_at, *(it.overdue_at + it.lease for it in dead))
-        is_their_time = time.time() < all_back_at + max(self._lease, self._first_deadline)
+        may_be_returning = time.time() < all_back_at + max(self._lease, self._first_deadline)
         for delivery in deliveries:
             record = delivery.receipt
             deaths = sum(it.overdue_at > record.published_at.timestamp() for it in dead)
-            most = record.deliveries - 1 if record.deliveries else deaths * is_their_time
+            most = record.deliveries - 1 if record.deliveries else deaths * may_be_returning
             delivery.crashes = min(deaths, most)
             delivery.crashed_alone = self._marks.died_alone(delivery.id)
 

@@ -14,7 +14,8 @@ from ...app.errors import ConfigurationError, DeserializationError
 from ...app.ids import derived_id
 from ...app.text import clip, one_line
 from ...codec.content import from_base64
-from ...codec.encoding import PARTITION_KEY, Message
+from ...codec.encoding import Message
+from ...codec.envelopes.pubsub import headers_of
 from ...engine.values import REPLAY_COUNT, REPLAY_GROUP, Cause, DeadLetter, Delivery, Source
 from ..letters import cause_fields, read_letter, whole_number
 from ..port import Settings
@@ -114,15 +115,10 @@ def record_of(message: Message) -> Record:
 
 
 def delivery_of(record: Record, topic: str, *, is_ordered: bool) -> Delivery:
-    headers = dict(record.attributes)
-    if record.key:
-        headers.setdefault(PARTITION_KEY, record.key)
-    if "googclient_traceparent" in headers:
-        headers.setdefault("traceparent", headers["googclient_traceparent"])
     return Delivery(
         record.data or b"{}",  # Its attributes say it all.
         record.id,
-        headers,
+        headers_of(record.attributes, record.key),
         key=(topic, record.key) if record.key and is_ordered else None,
         receipt=record,
         source=last_part(topic),

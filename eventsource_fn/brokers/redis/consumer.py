@@ -263,7 +263,8 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
                 return found
         # At random, or one worker could always be first, even for types that it cannot handle.
         pause = _SWEEP_SECONDS * random.uniform(0.5, 1.5)  # noqa: S311
-        pause *= 5 if began < self._defers_until else 1
+        if began < self._defers_until:
+            pause *= 5  # so that a worker with the handler gets to the postponed entries first
         # Redis looks through all that is pending, which in a long outage may be millions.
         self._next_sweep = began + min(max(10 * (time.monotonic() - began), pause), 2)
         return []

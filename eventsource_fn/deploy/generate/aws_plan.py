@@ -85,6 +85,15 @@ class Mapping(msgspec.Struct, frozen=True):
     def is_stream(self) -> bool:
         return self.kind in ("kinesis", "dynamodb", "msk")
 
+    @property
+    def batch_size(self) -> int:
+        return 100 if self.is_stream else 10
+
+    @property
+    def reports_failures(self) -> bool:
+        """Amazon MQ has no partial responses."""
+        return self.kind != "mq"
+
 
 class Rule(msgspec.Struct, frozen=True):
     bus: Value | None  # None is the account's default bus
@@ -266,7 +275,8 @@ class Plan:
         self.rules[label] = Rule(None, pattern)
 
     def _variables(self, theirs: dict[str, str]) -> dict[str, Value]:
-        kinds = {"kafka" if it.kind == "msk" else it.kind for it in self.mappings.values()} - {"mq"}
+        partial = [it.kind for it in self.mappings.values() if it.reports_failures]
+        kinds = {"kafka" if kind == "msk" else kind for kind in partial}
         if taken := sorted(theirs.keys() & {PARTIAL_BATCH, DEAD_LETTERS}):
             raise ConfigurationError(f"{taken[0]} has to agree with the rest, so generate sets it")
         if reserved := [name for name in theirs if re.fullmatch(_RESERVED, name)]:

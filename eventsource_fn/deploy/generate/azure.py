@@ -7,7 +7,6 @@ import math
 from pathlib import Path
 
 from ...app.errors import ConfigurationError
-from ...app.models import type_name
 from ...runtimes.host import DEAD_LETTERS, EMIT_TO, TIMEOUT
 from ...stores import VARIABLE as DEDUPE_STORE
 from ..project import Project
@@ -58,7 +57,7 @@ def _urls(project: Project, triggers: list[Trigger]) -> dict[str, str]:
     queue = f"storagequeue://{_STORAGE}/{names.get('storagequeue', project.slug)}"
     urls = {DEAD_LETTERS: queue}  # They go to its poison queue, beside those of the host.
     if app.may_emit:
-        said = {type_name(cls) for each in app.handlers_and_jobs for cls in each.emits or ()}
+        said = app.emitted_types
         # A queue has one reader, so what the app does not handle itself goes to another.
         suffix = "-emitted" if said and said.isdisjoint(app.handled_types) else ""
         bus = (

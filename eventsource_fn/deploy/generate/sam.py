@@ -140,9 +140,9 @@ class _Template:
     def _add_mapping(self, label: str, mapping: Mapping) -> None:
         """Written out, because SAM's own events would let the function read every queue."""
         kind, options = mapping.kind, mapping.options
-        own: dict[str, Any] = (
-            {} if kind == "mq" else {"FunctionResponseTypes": ["ReportBatchItemFailures"]}
-        )
+        own: dict[str, Any] = {}
+        if mapping.reports_failures:
+            own["FunctionResponseTypes"] = ["ReportBatchItemFailures"]
         if mapping.is_stream:
             own |= {"StartingPosition": "TRIM_HORIZON", "BisectBatchOnFunctionError": True}
             own |= {"MaximumRetryAttempts": STREAM_RETRIES}
@@ -160,7 +160,7 @@ class _Template:
             reasons.MAPPINGS.get(kind, "") * (label != "queue"),
             FunctionName=Own("function", "name"),
             EventSourceArn=mapping.source,
-            BatchSize=100 if mapping.is_stream else 10,
+            BatchSize=mapping.batch_size,
             **own,
         )
 

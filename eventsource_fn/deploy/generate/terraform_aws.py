@@ -101,9 +101,9 @@ class _Module:
 
     def _add_mapping(self, label: str, mapping: Mapping) -> None:
         kind, options = mapping.kind, mapping.options
-        own: dict[str, Any] = (
-            {} if kind == "mq" else {"function_response_types": ["ReportBatchItemFailures"]}
-        )
+        own: dict[str, Any] = {}
+        if mapping.reports_failures:
+            own["function_response_types"] = ["ReportBatchItemFailures"]
         if mapping.is_stream:
             own |= {"starting_position": "TRIM_HORIZON", "bisect_batch_on_function_error": True}
             own["maximum_retry_attempts"] = STREAM_RETRIES
@@ -125,7 +125,7 @@ class _Module:
             ),
             function_name=Own("function"),
             event_source_arn=mapping.source,
-            batch_size=100 if mapping.is_stream else 10,
+            batch_size=mapping.batch_size,
             **own,
         )
 
