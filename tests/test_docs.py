@@ -11,7 +11,7 @@ import pytest
 from tests.support import ROOT
 from tests.support.command import cli
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 URLS = {
     "redis": "redis://localhost:6379",
     "rabbitmq": "amqp://guest:guest@localhost:5672/",

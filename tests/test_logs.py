@@ -92,7 +92,7 @@ deliver(make_app(), order("a", fails=9), order("b", fails=9), order("c", fails=1
 
 
 def test_the_manuals_sentry_setup_gives_one_event_with_a_stack_per_dead_letter():
-    page = (ROOT / "docs/operating.md").read_text()
+    page = (ROOT / "docs/guides/operating.md").read_text()
     sample = next(it for it in page.split("```") if "sentry_sdk.init" in it).removeprefix("python")
     command = [sys.executable, "-c", WITH_SENTRY.format(sample=sample)]
     printed = subprocess.check_output(command, cwd=ROOT, text=True)

@@ -178,7 +178,7 @@ def test_a_tick_passes_the_decoder_by():
 @pytest.fixture
 def manual():
     names = {}
-    page = (ROOT / "docs/producers.md").read_text()
+    page = (ROOT / "docs/guides/producers.md").read_text()
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     return names
 

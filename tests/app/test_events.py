@@ -96,7 +96,7 @@ def test_rename_covers_the_envelope():
 @pytest.mark.parametrize("checker", ["mypy", "pyright"])
 def test_users_code_passes_the_type_checkers(checker, tmp_path, monkeypatch):
     monkeypatch.setenv("PYRIGHT_PYTHON_IGNORE_WARNINGS", "1")  # Or it asks for a newer version.
-    page = (ROOT / "docs/handlers.md").read_text()
+    page = (ROOT / "docs/guides/handlers.md").read_text()
     (samples := tmp_path / "samples.py").write_text(
         "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     )
