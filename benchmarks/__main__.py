@@ -1,20 +1,22 @@
-"""python -m benchmarks [lambda] [redis] [rabbitmq] [kafka] [--rounds N]"""
+"""python -m benchmarks [lambda] [redis] [rabbitmq] [kafka] [--rounds N] [--only REGEX]"""
 
 import argparse
 import compileall
 import os
 import platform
+import re
 from importlib.metadata import version
 
 from . import brokers, functions
 from .contest import ROOT
 
 SUITES = ("lambda", "redis", "rabbitmq", "kafka")
-PEERS = ("aws-lambda-powertools", "faststream", "redis", "aio-pika", "aiokafka")
+PEERS = ("aws-lambda-powertools", "faststream", "boto3", "redis", "aio-pika", "aiokafka")
 
 parser = argparse.ArgumentParser(prog="benchmarks")
 parser.add_argument("suites", nargs="*", metavar="|".join(SUITES), default=SUITES)
-parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--only", type=re.compile, default="", help="the works whose names match")
 options = parser.parse_args()
 if unknown := set(options.suites).difference(SUITES):
     parser.error(f"no suite is named {unknown.pop()}")
@@ -27,6 +29,6 @@ print(", ".join(f"{name} {version(name)}" for name in PEERS))
 for suite in options.suites:
     print(f"\n{suite}")
     if suite == "lambda":
-        functions.run(options.rounds)
+        functions.run(options.rounds, options.only)
     else:
-        brokers.run(suite, options.rounds)
+        brokers.run(suite, options.rounds, options.only)

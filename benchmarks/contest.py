@@ -16,6 +16,7 @@ def start(*arguments, **env):
         cwd=ROOT,
         env=os.environ | {name: str(value) for name, value in env.items()},
         stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         text=True,
     )
 
@@ -27,14 +28,14 @@ def result_of(process, expected):
     finally:
         process.kill()
     if process.returncode:
-        sys.exit(f"{process.args} failed")
+        sys.exit(f"{process.args} failed:\n{out[-2000:]}")
     result = json.loads(next(text for text in reversed(out.splitlines()) if text.startswith("{")))
     if result["handled"] != expected:
         sys.exit(f"{process.args} handled {result['handled']} of {expected} events")
     return result
 
 
-def medians(rounds, **contestants):
+def medians(rounds, contestants):
     """Interleaved, with the order turning, so that a slow minute falls on everyone."""
     results, names = {name: [] for name in contestants}, list(contestants)
     for number in range(rounds):

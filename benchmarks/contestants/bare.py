@@ -5,8 +5,8 @@ import sys
 
 import msgspec
 
-from .ours import Order
-from .tally import handled
+from .ours import Billed, Order
+from .tally import STYLE, handled
 
 decode = msgspec.json.Decoder(Order).decode
 
@@ -14,12 +14,34 @@ decode = msgspec.json.Decoder(Order).decode
 async def on_redis(url, prefix):
     from redis.asyncio import Redis
 
+    async def call(events):
+        for event in events:
+            handled(event)
+
+    async def emit(events):
+        pipeline = client.pipeline(transaction=False)
+        for event in events:
+            handled(event)
+            billed = Billed(order_id=event.order_id, total=event.total)
+            pipeline.xadd(f"{emits_to}:stream", {"payload": msgspec.json.encode(billed)})
+        await pipeline.execute()
+
+    async def dedupe(events):
+        pipeline = client.pipeline(transaction=False)
+        for event in events:
+            pipeline.set(f"{prefix}:{event.event_id}", "claimed", nx=True, px=30_000)
+        for event, is_claimed in zip(events, await pipeline.execute(), strict=True):
+            if is_claimed:
+                handled(event)
+                pipeline.set(f"{prefix}:{event.event_id}", "done", px=86_400_000)
+        await pipeline.execute()
+
+    work, size = {"emit": (emit, 250), "dedupe": (dedupe, 250)}.get(STYLE, (call, 1000))
     client, stream = Redis.from_url(url, protocol=2), f"{prefix}:stream"
     await client.xgroup_create(stream, "bench", id="0")
     while True:
-        for _, entries in await client.xreadgroup("bench", "one", {stream: ">"}, 1000, 1000):
-            for _, fields in entries:
-                handled(decode(fields[b"payload"]))
+        for _, entries in await client.xreadgroup("bench", "one", {stream: ">"}, size, 1000):
+            await work([decode(fields[b"payload"]) for _, fields in entries])
             await client.xack(stream, "bench", *(entry_id for entry_id, _ in entries))
 
 
@@ -57,5 +79,5 @@ async def on_kafka(url, prefix):
                 await consumer.commit()
 
 
-kind, *place = sys.argv[1:]
+kind, *place, emits_to = sys.argv[1:]
 asyncio.run({"redis": on_redis, "rabbitmq": on_rabbitmq, "kafka": on_kafka}[kind](*place))

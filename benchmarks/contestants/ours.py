@@ -11,3 +11,8 @@ class Order(Event):
     @classmethod
     def numbered(cls, number):
         return cls(order_id=f"A-{number}", quantity=number, total=Decimal("19.90"))
+
+
+class Billed(Event):
+    order_id: str
+    total: Decimal

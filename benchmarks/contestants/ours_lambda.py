@@ -1,10 +1,10 @@
 import os
 import time
 
-from eventsource_fn import App
+from eventsource_fn import App, Context
 from eventsource_fn.runtimes.aws import lambda_handler
 
-from .ours import Order
+from .ours import Billed, Order
 
 seen = []
 
@@ -22,6 +22,12 @@ async def coroutine(event: Order):
     seen.append(event.quantity)
 
 
+def real(event: Order, ctx: Context):
+    ctx.emit(Billed(order_id=event.order_id, total=event.total))
+    seen.append(event.quantity)
+
+
 app = App("bench")
-app.handler({"plain": plain, "waits": waits, "async": coroutine}[os.environ["STYLE"]])
+function = {"plain": plain, "waits": waits, "async": coroutine, "real": real}[os.environ["STYLE"]]
+app.handler(function, dedupe=function is real)
 handler = lambda_handler(app)

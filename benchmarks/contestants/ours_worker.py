@@ -1,11 +1,38 @@
-from eventsource_fn import App, Context
+import os
+import time
+from typing import Annotated
 
-from .ours import Order
+from eventsource_fn import App, Context, Depends
+
+from .ours import Billed, Order
 from .tally import STYLE, handled
 
 app = App("bench")
+app.ignore("Billed")
 
-if STYLE == "failing":
+if STYLE == "real":
+    from . import model
+
+    @app.handler
+    async def bill(event: model.Order, db: Annotated[dict, Depends(model.database)], ctx: Context):
+        ctx.emit(model.Billed(order_id=event.order_id, total=event.total))
+        handled(event)
+
+elif STYLE == "emit":
+
+    @app.handler
+    async def emit(event: Order, ctx: Context):
+        ctx.emit(Billed(order_id=event.order_id, total=event.total))
+        handled(event)
+
+elif STYLE == "batch":
+
+    @app.handler(batch=250)
+    async def many(events: list[Order]):
+        for event in events:
+            handled(event)
+
+elif STYLE == "failing":
 
     @app.handler
     async def flaky(event: Order, ctx: Context):
@@ -13,9 +40,19 @@ if STYLE == "failing":
             raise ValueError("once")
         handled(event)
 
-else:
+elif STYLE == "computes":
+    times = os.open(os.environ["TIMES"], os.O_WRONLY | os.O_APPEND)
 
     @app.handler
+    def compute(event: Order):
+        until = time.thread_time() + 0.001
+        while time.thread_time() < until:
+            sum(range(500))
+        os.write(times, b"%f\n" % time.time())
+
+else:
+
+    @app.handler(dedupe=STYLE == "dedupe")
     async def handle(event: Order):
         handled(event)
 

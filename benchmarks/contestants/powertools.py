@@ -5,7 +5,7 @@ import time
 
 from aws_lambda_powertools.utilities import batch
 
-from .model import Order
+from .model import Billed, Order
 
 seen = []
 
@@ -24,7 +24,29 @@ async def coroutine(record):
     seen.append(Order.model_validate_json(record.body).quantity)
 
 
-function = {"plain": plain, "waits": waits, "async": coroutine}[os.environ["STYLE"]]
+def real(record):
+    bill(order=Order.model_validate_json(record.body))
+
+
+function = {"plain": plain, "waits": waits, "async": coroutine, "real": real}[os.environ["STYLE"]]
+if function is real:
+    import boto3
+    from aws_lambda_powertools.utilities import idempotency
+
+    bus = boto3.client("events")
+    config = idempotency.IdempotencyConfig(event_key_jmespath="event_id")
+    table = idempotency.DynamoDBPersistenceLayer(table_name="dedupe")
+
+    @idempotency.idempotent_function(
+        data_keyword_argument="order", config=config, persistence_store=table
+    )
+    def bill(order):
+        detail = Billed(order_id=order.order_id, total=order.total).model_dump_json()
+        entry = {"EventBusName": "bus", "Source": "bench", "DetailType": "Billed", "Detail": detail}
+        bus.put_events(Entries=[entry])
+        seen.append(order.quantity)
+
+
 if function is coroutine:
     processor, process = (
         batch.AsyncBatchProcessor(batch.EventType.SQS),
@@ -35,4 +57,6 @@ else:
 
 
 def handler(event, context):
+    if function is real:
+        config.register_lambda_context(context)
     return process(event, function, processor, context)
