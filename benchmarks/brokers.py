@@ -100,9 +100,15 @@ def messages_of(shape, count):
         event_id = event.pop("event_id")
         if shape == "eventbridge":
             events[number] = {
-                "version": "0", "id": event_id, "detail-type": event.pop("event_type"),
-                "source": "shop", "account": "123456789012", "time": event.pop("occurred_at"),
-                "region": "eu-west-1", "resources": [], "detail": event,
+                "version": "0",
+                "id": event_id,
+                "detail-type": event.pop("event_type"),
+                "source": "shop",
+                "account": "123456789012",
+                "time": event.pop("occurred_at"),
+                "region": "eu-west-1",
+                "resources": [],
+                "detail": event,
             }
     return [Message(json.dumps(event).encode()) for event in events]
 

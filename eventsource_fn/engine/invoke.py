@@ -19,7 +19,7 @@ from ..app.text import one_line
 from ..codec.decoding import Decoded
 from ..codec.emitting import Outbox
 from .calls import Call, Run, current_call, finish
-from .dedupe import Claim, DedupeStore
+from .dedupe import Claim, Claims, DedupeStore
 from .frames import forget_frames, is_from_the_debugger
 from .tasks import Tasks
 from .threads import ThreadCall
@@ -45,7 +45,7 @@ class Invoker:
         self._manifest = manifest
         self._states = states
         self._overrides = overrides
-        self._store = store
+        self._claims = store and Claims(store, tasks)
         self._watchdog = watchdog
         self._tasks = tasks
         self._steps = {each.name: self._chain(each) for each in manifest.handlers_and_jobs}
@@ -58,14 +58,14 @@ class Invoker:
         return self.invoke(call, self._steps)
 
     def claim_for(self, handler: Handler, decoded: Decoded) -> Claim:
-        assert self._store
+        assert self._claims
         from ..codec.fingerprints import fingerprint_of
 
         key = self._dedupe_key(handler, decoded)
         if callable(handler.dedupe) or not decoded.event:  # A key function is taken at its word.
-            return Claim(self._store, key, self._tasks)
+            return Claim(self._claims, key)
         fingerprint = fingerprint_of(decoded.event, decoded.body)
-        return Claim(self._store, key, self._tasks, decoded.event_id, fingerprint)
+        return Claim(self._claims, key, decoded.event_id, fingerprint)
 
     async def record(self, claim: Claim) -> None:
         await claim.record(self._manifest.dedupe_ttl)

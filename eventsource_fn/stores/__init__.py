@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 
 from ..app.errors import ConfigurationError
 from ..app.manifest import Manifest
 from ..brokers import import_with_extra
 from ..brokers.address import Address
-from ..engine.dedupe import DedupeStore
+from ..engine.dedupe import STORE_TIMEOUT, DedupeStore, Status
 
 VARIABLE = "EVENTSOURCE_FN_DEDUPE_STORE"
 
@@ -39,4 +40,24 @@ def open_store(app: Manifest, url: str | None = None) -> DedupeStore | None:
         raise ConfigurationError(f"{VARIABLE} must be {_FORMS}, not {address}")
     module, name, extra = SCHEMES[address.scheme]
     store: DedupeStore = getattr(import_with_extra(f"{__name__}.{module}", extra), name)(address)
-    return store
+    return store if extra == "redis" else _Timed(store)  # Redis times each shared round trip.
+
+
+class _Timed:
+    def __init__(self, store: DedupeStore) -> None:
+        self._store = store
+
+    async def claim(self, key: str, token: str, seconds: float) -> Status | str:
+        async with asyncio.timeout(STORE_TIMEOUT):
+            return await self._store.claim(key, token, seconds)
+
+    async def record(self, key: str, seconds: float, fingerprint: str = "") -> None:
+        async with asyncio.timeout(STORE_TIMEOUT):
+            await self._store.record(key, seconds, fingerprint)
+
+    async def release(self, key: str, token: str) -> None:
+        async with asyncio.timeout(STORE_TIMEOUT):
+            await self._store.release(key, token)
+
+    async def close(self) -> None:
+        await self._store.close()

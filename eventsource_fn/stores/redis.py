@@ -2,20 +2,42 @@
 
 from __future__ import annotations
 
+import asyncio
+from functools import partial
+from itertools import chain
+from typing import Any
+
 from ..brokers.address import Address
 from ..brokers.redis.client import Script, Server
-from ..engine.dedupe import Status
+from ..engine.coalescing import Coalescer
+from ..engine.dedupe import STORE_TIMEOUT, Status
 
+_Arguments = tuple[tuple[str, str], tuple[str, int]]  # two keys, and a value and its time in ms
+
+# These two take two keys and two arguments for each event, and return a reply for each.
 _CLAIM = Script("""
-local holder = redis.call('GET', KEYS[1])
-if holder == 'done' then return {redis.call('GET', KEYS[2])} end
-if holder and holder ~= ARGV[1] then return 'busy' end
-redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
-return 'claimed'
+local replies = {}
+for i = 1, #KEYS, 2 do
+  local holder, reply = redis.call('GET', KEYS[i]), 'claimed'
+  if holder == 'done' then
+    reply = {redis.call('GET', KEYS[i + 1])}
+  elseif holder and holder ~= ARGV[i] then
+    reply = 'busy'
+  else
+    redis.call('SET', KEYS[i], ARGV[i], 'PX', ARGV[i + 1])
+  end
+  table.insert(replies, reply)
+end
+return replies
 """)
 _RECORD = Script("""
-redis.call('SET', KEYS[1], 'done', 'PX', ARGV[1])
-if ARGV[2] ~= '' then redis.call('SET', KEYS[2], ARGV[2], 'PX', ARGV[1]) end
+local replies = {}
+for i = 1, #KEYS, 2 do
+  redis.call('SET', KEYS[i], 'done', 'PX', ARGV[i + 1])
+  if ARGV[i] ~= '' then redis.call('SET', KEYS[i + 1], ARGV[i], 'PX', ARGV[i + 1]) end
+  table.insert(replies, 1)
+end
+return replies
 """)
 _RELEASE = Script("if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end")
 
@@ -23,24 +45,36 @@ _RELEASE = Script("if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL
 class RedisStore:
     def __init__(self, address: Address) -> None:
         self._server = Server(address)
+        self._claims = Coalescer(partial(self._run, _CLAIM, "take a dedupe claim on"))
+        self._records = Coalescer(partial(self._run, _RECORD, "write a dedupe record to"))
 
     async def claim(self, key: str, token: str, seconds: float) -> Status | str:
-        async with self._server.using("take a dedupe claim on") as redis:
-            reply = await _CLAIM.run(redis, _names(key), token, int(seconds * 1000))
+        reply = await self._claims.submit((_names(key), (token, int(seconds * 1000))))
         if isinstance(reply, list):
             return str(reply[0].decode()) if reply[0] else Status.DONE
-        return Status(reply.decode())
+        return Status.CLAIMED if reply == b"claimed" else Status.BUSY
 
     async def record(self, key: str, seconds: float, fingerprint: str = "") -> None:
-        async with self._server.using("write a dedupe record to") as redis:
-            await _RECORD.run(redis, _names(key), int(seconds * 1000), fingerprint)
+        await self._records.submit((_names(key), (fingerprint, int(seconds * 1000))))
 
     async def release(self, key: str, token: str) -> None:
-        async with self._server.using("release a dedupe claim on") as redis:
+        async with (
+            asyncio.timeout(STORE_TIMEOUT),
+            self._server.using("release a dedupe claim on") as redis,
+        ):
             await _RELEASE.run(redis, _names(key), token)
 
     async def close(self) -> None:
         await self._server.close()
+
+    async def _run(self, script: Script, action: str, events: list[_Arguments]) -> list[Any]:
+        keys, values = zip(*events, strict=True)
+        async with asyncio.timeout(STORE_TIMEOUT), self._server.using(action) as redis:
+            if len(events) == 1 or not await self._server.has_slots(keys[0][0]):
+                return list(await script.run(redis, [*chain(*keys)], *chain(*values)))
+        alone = (self._run(script, action, [each]) for each in events)
+        replies = await asyncio.gather(*alone, return_exceptions=True)
+        return [it[0] if isinstance(it, list) else it for it in replies]
 
 
 def _names(key: str) -> tuple[str, str]:

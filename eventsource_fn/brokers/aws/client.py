@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import boto3
 from botocore.config import Config
-from botocore.exceptions import ClientError
+from botocore.exceptions import ClientError, ParamValidationError
 
 from ...app.errors import BrokerError, ConfigurationError
 from ...app.policy import backoff
 from ...engine.threads import in_thread
 from ..address import Address
+from ..merging import Merger
 from ..port import CONNECT_TIMEOUT
 from .wire import Entry
 
@@ -33,6 +35,7 @@ class Client:
         self._address = address
         self._client: Any = None
         self._lock = asyncio.Lock()
+        self._mergers: dict[tuple[str, ...], Merger[Entry, Entry | None]] = {}
 
     async def meta(self) -> Any:
         """With its `region_name` and `endpoint_url`."""
@@ -85,13 +88,25 @@ class Client:
     async def batch(
         self, operation: str, key: str, entries: Sequence[Entry], **target: str
     ) -> list[tuple[Entry, Entry]]:
-        """The entries that failed, each with its error."""
+        """The entries that failed, each with its error. They may share a request with others."""
+        place = operation, *target.values()
+        if place not in self._mergers:
+            request = functools.partial(self._request, operation, key, target)
+            self._mergers[place] = Merger(request, _is_refusal, _MOST_ENTRIES, _MOST_BYTES)
+        errors = await self._mergers[place].send(entries, sum(map(_size_of, entries)))
+        return [(entry, error) for entry, error in zip(entries, errors, strict=True) if error]
+
+    async def _request(
+        self, operation: str, key: str, target: dict[str, str], entries: list[Entry]
+    ) -> list[Entry | None]:
+        """Each entry's error, if it has one."""
         if operation == "put_events":  # It has no ids, and answers by position.
             results = (await self.call(operation, **{key: entries}))["Entries"]
-            return [pair for pair in zip(entries, results, strict=True) if pair[1].get("ErrorCode")]
+            return [result if result.get("ErrorCode") else None for result in results]
         numbered = [{"Id": str(number), **entry} for number, entry in enumerate(entries)]
         reply = await self.call(operation, **{key: numbered}, **target)
-        return [(entries[int(error["Id"])], error) for error in reply.get("Failed", ())]
+        errors = {error["Id"]: error for error in reply.get("Failed", ())}
+        return [errors.get(entry["Id"]) for entry in numbered]
 
     def close(self) -> None:
         if self._client:
@@ -122,6 +137,18 @@ class Client:
         )
 
 
+def _is_refusal(error: Exception) -> bool:
+    if not isinstance(error, ClientError):
+        return isinstance(error, ParamValidationError)
+    # Throttling is a 400 too, and more requests would only make it worse.
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return status in (400, 413) and "Throttl" not in error.response["Error"].get("Code", "")
+
+
+def _size_of(entry: Entry) -> int:
+    return len(str(entry).encode())
+
+
 def chunks(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
     return (items[at : at + _MOST_ENTRIES] for at in range(0, len(items), _MOST_ENTRIES))
 
@@ -130,7 +157,7 @@ def _batches(entries: Sequence[Entry], ordered: bool) -> Iterator[list[Entry]]:
     batch: list[Entry] = []
     size = 0
     for entry in entries:
-        entry_size = len(str(entry).encode())
+        entry_size = _size_of(entry)
         # Sent again after a failure, an entry would land behind the later ones of its group.
         clashes = ordered and any(e["MessageGroupId"] == entry["MessageGroupId"] for e in batch)
         if batch and (clashes or len(batch) == _MOST_ENTRIES or size + entry_size > _MOST_BYTES):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -17,6 +18,7 @@ from ..port import DeadLetterWriter, Sender, Settings
 from . import wire
 from .client import Client, chunks
 
+_SEND = "send_message_batch"
 _TOO_LARGE = ("InvalidParameterValue", "MessageTooLong")
 
 
@@ -42,10 +44,14 @@ class SqsSender(Sender, DeadLetterWriter):
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
         dlq = self.dlq_for(delivery)
         url = await self.url_of(dlq)
-        *larger, smallest = wire.dead_letter_entries(
-            delivery, cause, self.settings.group, dlq.endswith(".fifo")
-        )
+        is_fifo = dlq.endswith(".fifo")
+        forms = list(wire.dead_letter_entries(delivery, cause, self.settings.group, is_fifo))
+        *larger, smallest = forms
         with self.address.failing_to(f"write to the queue {dlq} of"):
+            # If a shared request fails, sending it alone finds the form that fits, or the fault.
+            with suppress(ClientError):
+                if not await self.client.batch(_SEND, "Entries", forms[:1], QueueUrl=url):
+                    return
             for entry in larger:
                 try:
                     await self.client.call("send_message", QueueUrl=url, **entry)
@@ -65,9 +71,7 @@ class SqsSender(Sender, DeadLetterWriter):
     async def send_entries(self, entries: Sequence[wire.Entry]) -> None:
         url, is_fifo = await self.url_of(self.destination), self.destination.endswith(".fifo")
         with self.address.failing_to("publish to"):
-            await self.client.send_all(
-                "send_message_batch", "Entries", entries, is_fifo, QueueUrl=url
-            )
+            await self.client.send_all(_SEND, "Entries", entries, is_fifo, QueueUrl=url)
 
     async def url_of(self, queue: str) -> str:
         """`queue` is a name or an ARN."""

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from hashlib import sha1
 from typing import Any
 
+import hiredis
 from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster, Sentinel
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
@@ -54,6 +55,9 @@ class Server:
             raise ConfigurationError(f"cannot use {address}: {error}") from None
         self._has_looked = self._has_sentinels
         self._looking = asyncio.Lock()
+        self._has_slots: bool | None = None
+        pool = self._client.connection_pool
+        pool.connection_class = type("Connection", (_PackingInC, pool.connection_class), {})
 
     @asynccontextmanager
     async def using(self, action: str) -> AsyncIterator[Any]:
@@ -69,6 +73,16 @@ class Server:
                 if is_demoted and not self.is_cluster:
                     await self._client.connection_pool.disconnect(inuse_connections=False)
                 raise
+
+    async def has_slots(self, key: str) -> bool:
+        """Whether keys are spread over slots, so that a command may use those of only one.
+
+        It asks with names that start like `key`, since the user may be barred from others.
+        """
+        if self._has_slots is None:
+            keys = key, f"{key.replace('{', '')}:attempts"
+            self._has_slots = self.is_cluster or await _refuses_two_slots(self._client, keys)
+        return self._has_slots
 
     async def close(self) -> None:
         await self._client.aclose()
@@ -124,6 +138,15 @@ class Server:
             self._has_looked = True
 
 
+class _PackingInC:
+    """redis-py has hiredis pack commands only for its blocking client. In Python, that takes
+    about a microsecond for each argument.
+    """
+
+    def pack_command(self, name: str | bytes, *arguments: Any) -> list[bytes]:
+        return [hiredis.pack_command((*name.split(), *arguments))]
+
+
 class Script:
     """Sent only to the node that has its keys, where redis-py would load it on all of them."""
 
@@ -141,6 +164,17 @@ class Script:
 def pairs(flat: list[bytes]) -> dict[bytes, bytes]:
     items = iter(flat)
     return dict(zip(items, items, strict=True))
+
+
+async def _refuses_two_slots(redis: Any, keys: Sequence[str]) -> bool:
+    """A proxy can make a cluster look like one server, except for this."""
+    try:
+        await redis.eval("return 0", 2, *keys)
+    except ResponseError as error:
+        if "slot" not in f"{type(error).__name__} {error}".lower():
+            raise
+        return True
+    return False
 
 
 def _raw(client: Any) -> Any:

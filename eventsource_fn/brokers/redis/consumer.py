@@ -10,11 +10,14 @@ import socket
 import time
 import uuid
 from collections.abc import Sequence
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from redis.exceptions import ResponseError
 
 from ...app.routes import ANY_TYPE
+from ...engine.coalescing import Coalescer
 from ...engine.values import Cause, Delivery, Progress
 from ..letters import progress_in, progress_text
 from ..port import (
@@ -64,6 +67,8 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
         self._defers_until = 0.0  # to workers that handle types which this one does not
         self._known_from = 0.0  # when every other worker will have seen this one's types
         self._is_subscribed = False
+        self._retries = {it: Coalescer(partial(self._schedule, it)) for it in self.names.sources}
+        self._marks = {it: Coalescer(partial(self._mark, it)) for it in self.names.sources}
 
     async def subscribe(self) -> None:
         await self.connect()
@@ -116,8 +121,7 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
 
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
         await super().dead_letter(delivery, cause)
-        async with self.server.using("write to") as redis:
-            await self._run(redis, scripts.MARK, delivery.origin, f"{delivery.id}:dead")
+        await self._marks[delivery.origin].submit(f"{delivery.id}:dead")
         self._dead_lettered.add(delivery)
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
@@ -140,13 +144,13 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
         self._let_go(delivery)
         stream, text = delivery.origin, progress_text(progress)
         counts = progress.attempt - 1, delivery.crashes, text and f" {text}"
+        if await self._retries[stream].submit((delivery.id, *counts, math.ceil(delay * 1000))):
+            return
+        # Its producer has trimmed the stream, and this is the only copy left.
+        copy = wire.copy_for(self.names.group, delivery.receipt, delivery.fallback_id)
         async with self.server.using("schedule a retry on") as redis:
-            times = math.ceil(delay * 1000), self._idle_ms
-            if not await self._run(redis, scripts.REDELIVER, stream, delivery.id, *counts, *times):
-                # Its producer has trimmed the stream, and this is the only copy left.
-                copy = wire.copy_for(self.names.group, delivery.receipt, delivery.fallback_id)
-                await redis.xadd(stream, copy)
-                await self._run(redis, scripts.ACK, stream, delivery.id, 0)
+            await redis.xadd(stream, copy)
+            await self._run(redis, scripts.ACK, stream, delivery.id, 0)
 
     async def renew(self) -> None:
         async with self.server.using("renew entries on") as redis:
@@ -163,10 +167,10 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
 
     async def mark_alone(self, delivery: Delivery, is_alone: bool) -> None:
         stream, field = delivery.origin, f"{delivery.id}:alone"
-        async with self.server.using("write to") as redis:
-            if is_alone:
-                await self._run(redis, scripts.MARK, stream, field)
-            else:
+        if is_alone:
+            await self._marks[stream].submit(field)
+        else:
+            async with self.server.using("write to") as redis:
                 await redis.hdel((await self.keys_of(redis, stream))[1], field)
 
     async def trim(self, seconds: float) -> None:
@@ -198,6 +202,16 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
                     await self._membership.leave(redis)
         finally:
             await super().close()
+
+    async def _schedule(self, stream: str, retries: list[tuple[object, ...]]) -> list[int]:
+        async with self.server.using("schedule a retry on") as redis:
+            arguments = self._idle_ms, *chain.from_iterable(retries)
+            return list(await self._run(redis, scripts.REDELIVER, stream, *arguments))
+
+    async def _mark(self, stream: str, fields: list[str]) -> list[None]:
+        async with self.server.using("write to") as redis:
+            await self._run(redis, scripts.MARK, stream, *fields)
+        return [None] * len(fields)
 
     def _let_go(self, delivery: Delivery) -> None:
         held = self._held[delivery.origin]

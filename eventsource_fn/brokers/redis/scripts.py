@@ -123,18 +123,22 @@ return found
 """
 )
 
-# Returns 0 if the entry has been trimmed from the stream.
+# Takes the idle time, and then five arguments for each entry. Returns 0 for each one that has been
+# trimmed from the stream, and 1 for each other.
 REDELIVER = Script(
     _PRELUDE
     + """
-local id, failed, crashes, progress = ARGV[3], ARGV[4], ARGV[5], ARGV[6]
-local delay, idle = tonumber(ARGV[7]), tonumber(ARGV[8])
-if not is_mine(id) then return 1 end
-if #redis.call('XRANGE', stream, id, id) == 0 then return 0 end
-write_even_when_full(attempts)
-redis.call('HSET', attempts, id, string.format('%d %d', failed, now() + delay) .. progress)
-park(id, 'IDLE', math.max(idle - delay, 0), 'RETRYCOUNT', failed + crashes)
-return 1
+local idle, kept = tonumber(ARGV[3]), {}
+local function redeliver(id, failed, crashes, progress, delay)
+  if not is_mine(id) then return 1 end
+  if #redis.call('XRANGE', stream, id, id) == 0 then return 0 end
+  write_even_when_full(attempts)
+  redis.call('HSET', attempts, id, string.format('%d %d', failed, now() + delay) .. progress)
+  park(id, 'IDLE', math.max(idle - delay, 0), 'RETRYCOUNT', failed + crashes)
+  return 1
+end
+for i = 4, #ARGV, 5 do table.insert(kept, redeliver(unpack(ARGV, i, i + 4))) end
+return kept
 """
 )
 
@@ -142,7 +146,7 @@ MARK = Script(
     _PRELUDE
     + """
 write_even_when_full(attempts)
-redis.call('HSET', attempts, ARGV[3], 1)
+for i = 3, #ARGV do redis.call('HSET', attempts, ARGV[i], 1) end
 """
 )
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 import re
 from collections.abc import Sequence
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
-from redis.exceptions import ResponseError
-
+from ...app.errors import BrokerError
 from ...codec.encoding import Message
+from ...engine.coalescing import Coalescer
 from ...engine.values import Cause, Delivery
 from ..port import CONNECT_TIMEOUT, DeadLetterWriter, Sender, Settings
 from . import wire
@@ -25,6 +27,8 @@ class RedisSender(Sender, DeadLetterWriter):
         self.server = Server(settings.address, retries=retries)
         self.has_slots = False  # keys are spread over slots, and a command may use only one
         self._keys: dict[str, tuple[str, str]] = {}
+        self._entries = Coalescer(partial(self._add, "publish to", self.destination))
+        self._letters = Coalescer(partial(self._add, f"write to {self.dlq} on", self.names.dlq))
 
     async def connect(self) -> None:
         with self.server.address.failing_to("connect to"):
@@ -35,20 +39,10 @@ class RedisSender(Sender, DeadLetterWriter):
                 await redis.ping()
 
     async def send(self, messages: Sequence[Message]) -> None:
-        async with self.server.using("publish to") as redis:
-            pipeline = redis.pipeline(transaction=False)
-            for message in messages:
-                pipeline.xadd(self.destination, wire.fields_of(message))
-            # Its own exception would quote the whole command, event and all.
-            for reply in await pipeline.execute(raise_on_error=False):
-                if isinstance(reply, Exception):
-                    raise reply
+        await self._entries.submit(list(map(wire.fields_of, messages)))
 
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
-        async with self.server.using(f"write to {self.names.dlq} on") as redis:
-            await redis.xadd(
-                self.names.dlq, wire.dead_letter_fields(delivery, cause, self.names.group)
-            )
+        await self._letters.submit([wire.dead_letter_fields(delivery, cause, self.names.group)])
 
     async def close(self) -> None:
         await self.server.close()
@@ -57,7 +51,7 @@ class RedisSender(Sender, DeadLetterWriter):
         """The stream, and the group's attempts hash for it."""
         if stream not in self._keys:
             attempts = f"{stream}:attempts:{self.names.group}"
-            self.has_slots |= self.server.is_cluster or await _has_slots(redis, stream)
+            self.has_slots |= await self.server.has_slots(stream)
             if self.has_slots and not re.match(r"[^{]*\{[^}]+\}", stream):
                 # The braces put it into the stream's slot. A cluster that was filled from a
                 # single server has it under the plain name.
@@ -68,13 +62,27 @@ class RedisSender(Sender, DeadLetterWriter):
             self._keys[stream] = stream, attempts
         return self._keys[stream]
 
+    async def _add(
+        self, action: str, stream: str, groups: list[list[wire.Fields]]
+    ) -> list[Exception | None]:
+        """Each group's first error."""
+        async with self.server.using(action) as redis:
+            pipeline = redis.pipeline(transaction=False)
+            for fields in chain.from_iterable(groups):
+                pipeline.execute_command("XADD", stream, "*", *chain.from_iterable(fields.items()))
+            # Its own exception would quote the whole command, event and all.
+            replies = await pipeline.execute(raise_on_error=False)
+        if not any(isinstance(reply, Exception) for reply in replies):
+            return [None] * len(groups)
+        rest = iter(replies)
+        return [await self._error_in(action, list(islice(rest, len(it)))) for it in groups]
 
-async def _has_slots(redis: Any, stream: str) -> bool:
-    """A proxy can make a cluster look like one server, except for this."""
-    try:
-        await redis.eval("return 0", 2, stream, f"{stream.replace('{', '')}:attempts")
-    except ResponseError as error:
-        if "slot" not in f"{type(error).__name__} {error}".lower():
-            raise
-        return True
-    return False
+    async def _error_in(self, action: str, replies: list[object]) -> Exception | None:
+        try:
+            async with self.server.using(action):
+                for reply in replies:
+                    if isinstance(reply, Exception):
+                        raise reply
+        except BrokerError as error:
+            return error
+        return None

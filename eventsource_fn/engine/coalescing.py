@@ -1,0 +1,80 @@
+"""Let the writes of concurrent events share a round trip, each with its own result."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import copy
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Coalescer(Generic[Item, Result]):
+    """There is no timer: a write starts in the next round of the event loop, and whatever arrives
+    while `at_once` writes are on their way makes up the next one.
+
+    `write` returns a result or an exception for each item. If it raises, every item has failed.
+    """
+
+    def __init__(
+        self,
+        write: Callable[[list[Item]], Awaitable[Sequence[Result | Exception]]],
+        at_once: int = 1,
+    ) -> None:
+        self._write, self._at_once = write, at_once
+        self._waiting: dict[asyncio.Future[Result], Item] = {}
+        self._writes: dict[asyncio.Task[None], dict[asyncio.Future[Result], Item]] = {}
+        self._is_starting = False
+
+    async def submit(self, item: Item) -> Result:
+        """If the caller is cancelled before the write has started, its item is left out."""
+        future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        self._waiting[future] = item
+        if not self._is_starting:
+            self._start()
+        try:
+            return await future
+        except asyncio.CancelledError:
+            self._waiting.pop(future, None)
+            for task, items in self._writes.items():
+                # A write that nobody waits for may hang, and would hold up all later ones.
+                if future in items and all(each.done() for each in items):
+                    task.cancel()
+            raise
+
+    def _start(self) -> None:
+        if self._waiting and not self._is_starting and len(self._writes) < self._at_once:
+            self._is_starting = True
+            # In an empty context, since the write belongs to no one caller's logs or trace.
+            asyncio.get_running_loop().call_soon(self._take, context=contextvars.Context())
+
+    def _take(self) -> None:
+        items = {future: item for future, item in self._waiting.items() if not future.done()}
+        self._waiting, self._is_starting = {}, False
+        if items:
+            task = asyncio.create_task(self._answer(items))
+            self._writes[task] = items
+            task.add_done_callback(self._ended)
+
+    async def _answer(self, items: dict[asyncio.Future[Result], Item]) -> None:
+        results: Sequence[Result | Exception]
+        try:
+            results = await self._write(list(items.values()))
+        except Exception as error:
+            results = [error] * len(items)
+        for future, result in zip(items, results, strict=True):
+            if future.done():
+                continue
+            if isinstance(result, Exception):
+                # A copy, since raising one exception in several tasks mixes their tracebacks.
+                future.set_exception(copy.copy(result))
+            else:
+                future.set_result(result)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        for future in self._writes.pop(task):
+            future.cancel()  # It has its answer already, unless the write itself was cancelled.
+        self._start()
