@@ -34,9 +34,9 @@ def commands(page):
 
 
 def pages_with(find):
-    return pytest.mark.parametrize(
-        "page", [page for page in PAGES if find(page)], ids=lambda it: it.name
-    )
+    """The tutorial's steps build on each other, so test_tutorial.py runs those."""
+    pages = [page for page in PAGES if find(page) and page.name != "tutorial.md"]
+    return pytest.mark.parametrize("page", pages, ids=lambda it: it.name)
 
 
 def on_our_servers(text, make_bus):
