@@ -297,9 +297,11 @@ def manifest_of(app: App) -> Manifest:
 
 
 def _publish_of(publisher: CanPublish) -> Publish:
-    if getattr(publisher, "_keeps_envelopes", False):
-        return publisher.publish
-    return lambda *events: publisher.publish(*map(own_object, events))
+    # Ours also takes the id that a user's object was given, for which the object has no field.
+    is_ours = getattr(publisher, "_keeps_envelopes", False)
+    return lambda emitted: publisher.publish(
+        *(each.event if is_ours else own_object(each.event) for each in emitted)
+    )
 
 
 def _check_reading(type_field: object, id_field: object, default: object, decoder: object) -> None:

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 
 from .app.events import Event
 from .app.manifest import Manifest
-from .codec.encoding import encode
+from .codec.encoding import Outgoing, encode
 from .engine import telemetry
 from .engine.decide import Rules
 from .engine.dedupe import MemoryStore
@@ -46,9 +46,9 @@ class InProcess:
     async def _run(
         self, source: Source, deliveries: list[Delivery], publish: Publish | None
     ) -> list[Verdict]:
-        async def deliver_here(*emitted: Event) -> None:
+        async def deliver_here(emitted: Sequence[Outgoing]) -> None:
             # Not awaited: an emitted event may need the key that its cause still holds.
-            with _publishing(emitted) as more:
+            with _publishing([each.event for each in emitted]) as more:
                 service.submit(intake, more)
 
         manifest = self._describe()

@@ -52,7 +52,7 @@ class Service:
         on_failure: Callable[[], object] = lambda: None,
     ) -> None:
         self.tasks = Tasks(self._fail)
-        self._lanes: Lanes[Lifecycle] = Lanes(concurrency, self.tasks)
+        self.lanes: Lanes[Lifecycle] = Lanes(concurrency, self.tasks)
         self.watchdog = Watchdog(concurrency, self.tasks)
         self._outages = Outages()
         self._clock = clock or Clock()
@@ -68,12 +68,7 @@ class Service:
     @property
     def is_idle(self) -> bool:
         """Nothing is running or ready to run; retries may be waiting."""
-        return not self._lanes.busy_count
-
-    @property
-    def parked_count(self) -> int:
-        """How many messages wait in hand for a retry or a postponement, or behind one."""
-        return self._lanes.parked_count
+        return not self.lanes.busy_count
 
     @property
     def has_failed(self) -> bool:
@@ -109,7 +104,7 @@ class Service:
         await self.raise_failure()
         invoker = Invoker(manifest, states, overrides.get() or {}, store, self.watchdog, self.tasks)
         gates, admission = _waiting_rooms(manifest, self.tasks)
-        crew = Crew(invoker, self._lanes, self.watchdog, self._outages, self.tasks, gates)
+        crew = Crew(invoker, self.lanes, self.watchdog, self._outages, self.tasks, gates)
         self._parts = Parts(manifest, decoder, crew, self._clock, admission)
         self.manifest = manifest
 

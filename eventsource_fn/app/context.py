@@ -22,8 +22,10 @@ else:
 
 
 class _Outbox(Protocol):
-    events: list[Event]
     cause: Event
+
+    @property
+    def events(self) -> list[Event]: ...
 
     @property
     def idempotency_key(self) -> str: ...

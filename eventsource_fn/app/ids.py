@@ -9,11 +9,14 @@ import uuid
 _DEFAULT_PART = f"-{os.urandom(4).hex()}"
 
 # Stored in users' dedupe records by way of derived ids: never change it.
-_NAMESPACE = uuid.UUID("6f1b7c0e-52d4-4b0a-9a57-0c1e6d3f8a21")
+_NAMESPACE = uuid.UUID("6f1b7c0e-52d4-4b0a-9a57-0c1e6d3f8a21").bytes
+
+# A UUID's 17th digit has 1 and 0 as its first two bits.
+_VARIANTS = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
 
 
 def default_id() -> str:
-    text = str(uuid.uuid4())
+    text = _uuid_text(os.urandom(16).hex(), "4")
     return text[:23] + _DEFAULT_PART + text[32:]
 
 
@@ -29,12 +32,20 @@ def derived_id(*parts: str | bytes) -> str:
     """A UUID that depends on `parts` alone."""
     import hashlib  # Loads OpenSSL's digests, which most cold starts never need.
 
-    digest = hashlib.sha256(_NAMESPACE.bytes)
+    pieces = [_NAMESPACE]
     for part in parts:
-        data = part.encode(errors="backslashreplace") if isinstance(part, str) else part
-        digest.update(b"%d:" % len(data))
-        digest.update(data)
-    return str(uuid.UUID(bytes=digest.digest()[:16], version=5))
+        piece = part.encode("utf-8", "backslashreplace") if isinstance(part, str) else part
+        pieces.append(b"%d:%b" % (len(piece), piece))
+    return _uuid_text(hashlib.sha256(b"".join(pieces)).hexdigest(), "5")
+
+
+def _uuid_text(digits: str, version: str) -> str:
+    """What `str(UUID(...))` gives, which takes three times as long."""
+    variant = _VARIANTS[digits[16]]
+    return (
+        f"{digits[:8]}-{digits[8:12]}-{version}{digits[13:16]}-{variant}{digits[17:20]}-"
+        f"{digits[20:32]}"
+    )
 
 
 def as_uuid(event_id: str) -> uuid.UUID:

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from datetime import UTC, datetime
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from typing import Any, Literal, TypeVar, cast, get_args, get_origin
+from uuid import UUID
 
 import msgspec
 
@@ -17,8 +19,16 @@ from .events import Event, wire_name
 from .ids import default_id
 
 C = TypeVar("C", bound=type)
+F = TypeVar("F", bound=Callable[..., Any])
+
+IMMUTABLE = frozenset({str, int, float, bool, type(None), bytes, Decimal, UUID, datetime, date})
 
 _NAME, _KEY = "__event_type__", "__event_key__"
+
+
+def per_class(function: F) -> F:
+    """Keep its answers, since pydantic takes microseconds to say that an attribute is missing."""
+    return cast(F, functools.lru_cache(maxsize=4096)(function))
 
 
 class Field(msgspec.Struct, frozen=True):
@@ -38,17 +48,12 @@ class Carried(Event, tag_field="<carried>"):
     def copy_of_model(self) -> Any:
         import copy
 
-        return copy.deepcopy(self.model)
+        return copy.copy(self.model) if _is_flat(self.model) else copy.deepcopy(self.model)
 
     @property
     def ordering_key(self) -> str | None:
         model = self.model
-        if key := getattr(type(model), _KEY, None):
-            value = key(model)
-        else:
-            value = getattr(
-                model, "ordering_key" if _has(model, "ordering_key") else "aggregate_id", None
-            )
+        value = _key_reader(type(model))(model)
         if callable(value):
             raise TypeError(f"{type(model).__name__}.ordering_key must be a field or a @property")
         return None if value is None else str(value)
@@ -73,6 +78,8 @@ def as_event(
             setattr(cls, _NAME, name)
         if key:
             setattr(cls, _KEY, (lambda model: getattr(model, key)) if isinstance(key, str) else key)
+        for answers in (type_name, _key_reader):
+            cast(Any, answers).cache_clear()
         return cls
 
     return mark
@@ -83,7 +90,12 @@ def is_pydantic(cls: object) -> bool:
 
 
 def is_model_class(cls: object) -> bool:
-    if not isinstance(cls, type) or issubclass(cls, Event):
+    return isinstance(cls, type) and _is_model_class(cls)
+
+
+@per_class
+def _is_model_class(cls: Any) -> bool:
+    if issubclass(cls, Event):
         return False
     if cls is msgspec.Struct or (cls.__module__, cls.__name__) == ("pydantic.main", "BaseModel"):
         return False
@@ -96,6 +108,7 @@ def is_event_class(cls: object) -> bool:
     return is_model_class(cls) or (isinstance(cls, type) and issubclass(cls, Event))
 
 
+@per_class
 def type_name(cls: type) -> str:
     """The type that the class stands for on the wire."""
     if issubclass(cls, Event):
@@ -114,7 +127,8 @@ def type_name(cls: type) -> str:
     return next((name for name in names if name and isinstance(name, str)), cls.__name__)
 
 
-def _fields_of(cls: Any) -> Mapping[str, Field]:
+@per_class
+def fields_of(cls: Any) -> Mapping[str, Field]:
     if is_pydantic(cls):
         fields = getattr(cls, "model_fields", None) or getattr(cls, "__pydantic_fields__", {})
         return {name: _pydantic_field(name, info) for name, info in fields.items()}
@@ -155,25 +169,22 @@ def _only(values: tuple[object, ...], default: object) -> object:
     return values[0] if len(values) == 1 else default
 
 
-fields_of: Callable[[Any], Mapping[str, Field]] = functools.lru_cache(maxsize=4096)(_fields_of)
-
-
 def carried(event: object) -> Event:
     """Any event as the engine takes it."""
     if isinstance(event, Event):
         return event
-    if not is_model_class(type(event)):
+    if not _is_model_class(type(event)):
         raise TypeError(
             "expected an Event, a pydantic model, a dataclass or a msgspec.Struct, "
             f"not {type(event).__name__}"
         )
-    own_id = getattr(event, "event_id", None)
+    own_id = attribute_of(event, "event_id")
     event_id = default_id() if own_id in (None, "") else str(own_id)
     return carry(event, event_id, lambda: datetime.now(UTC))
 
 
 def carry(model: object, event_id: str, sent_at: Callable[[], datetime]) -> Carried:
-    own = getattr(model, "occurred_at", None)
+    own = attribute_of(model, "occurred_at")
     moment = own if isinstance(own, datetime) else sent_at()
     return Carried(
         event_type=type_name(type(model)),
@@ -188,6 +199,34 @@ def own_object(event: object) -> Any:
     return event.model if isinstance(event, Carried) else event
 
 
-def _has(model: object, name: str) -> bool:
-    # Asking the instance would run a property, and hide an AttributeError inside it.
-    return hasattr(type(model), name) or name in fields_of(type(model))
+def attribute_of(model: Any, name: str, default: object = None) -> Any:
+    """`getattr`, without pydantic's slow way of finding that there is none."""
+    if _could_only_be_extra(type(model), name) and not model.__pydantic_extra__:
+        return default
+    return getattr(model, name, default)
+
+
+@per_class
+def _could_only_be_extra(cls: Any, name: str) -> bool:
+    lookup = getattr(cls, "__getattr__", None)
+    return getattr(lookup, "__module__", "") == "pydantic.main" and not _has(cls, name)
+
+
+@per_class
+def _key_reader(cls: Any) -> Callable[[Any], object]:
+    name = "ordering_key" if _has(cls, "ordering_key") else "aggregate_id"
+    return getattr(cls, _KEY, None) or (lambda model: attribute_of(model, name))
+
+
+def _has(cls: type, name: str) -> bool:
+    # Asking an instance would run a property, and hide an AttributeError inside it.
+    return hasattr(cls, name) or name in fields_of(cls)
+
+
+def _is_flat(model: Any) -> bool:
+    """Whether it is a pydantic model that holds nothing that could be changed in place."""
+    return (
+        getattr(model, "__pydantic_private__", True) is None
+        and not model.__pydantic_extra__
+        and IMMUTABLE.issuperset(map(type, vars(model).values()))
+    )

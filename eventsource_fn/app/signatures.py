@@ -6,7 +6,7 @@ import inspect
 import types
 import typing
 from collections.abc import Callable, Mapping
-from enum import Enum
+from enum import StrEnum
 from typing import Annotated, Any
 
 import msgspec
@@ -28,7 +28,7 @@ def Depends(provider: Function) -> Any:  # noqa: N802
     return _Marker(provider)
 
 
-class Given(Enum):
+class Given(StrEnum):
     EVENT = "event"
     CONTEXT = "context"
 

@@ -3,6 +3,8 @@
 
 def clip(text: str, limit: int) -> str:
     """Return valid Unicode of at most `limit` bytes in UTF-8."""
+    if len(text) <= limit and text.isascii():
+        return text
     data = text[: limit + 1].encode(errors="backslashreplace")
     if len(data) <= limit:
         return data.decode()

@@ -5,19 +5,19 @@ from __future__ import annotations
 import asyncio
 import math
 import os
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Self
 
 from .. import brokers
 from ..app.errors import BrokerError
-from ..app.events import Event
 from ..app.handlers import check_timeout
 from ..app.models import carried
 from ..brokers.port import Sender
-from ..codec.encoding import Message, encode
+from ..codec.encoding import Message, Outgoing, outgoing
 from ..engine import telemetry
 from ..engine.threads import background_loop, is_in_event_loop
+from ..engine.values import Publish
 
 _BATCH = 500
 
@@ -27,8 +27,7 @@ class Publisher:
     `with Publisher(url) as p: p.publish(event)`.
     """
 
-    # Other publishers get a user's object without the id that it was given.
-    _keeps_envelopes = True
+    _keeps_envelopes = True  # `app.dispatch` tells this class from other publishers by it.
 
     def __init__(
         self, url: str, *, prefix: str | None = None, timeout: float | None = None
@@ -47,7 +46,8 @@ class Publisher:
 
     async def publish(self, *events: object) -> None:
         """Return once the broker has confirmed every event; raise `BrokerError` if it has not."""
-        await self._in_time("publish to", publish_with(self._connection(), *map(carried, events)))
+        # All of them are encoded before any is sent.
+        await self._send([outgoing(carried(event)) for event in events])
 
     async def close(self) -> None:
         sender, self._sender = self._sender, None
@@ -74,6 +74,9 @@ class Publisher:
 
     def __exit__(self, *_: object) -> None:
         _block_on(self.__aexit__)
+
+    async def _send(self, events: Sequence[Outgoing]) -> None:
+        await self._in_time("publish to", publish_with(self._connection(), events))
 
     async def _in_time(self, action: str, call: Awaitable[None]) -> None:
         if self._timeout is None:
@@ -114,14 +117,23 @@ def _block_on(function: Callable[[], Coroutine[Any, Any, object]]) -> None:
         future.cancel()  # after Ctrl-C
 
 
-async def publish_with(sender: Sender, *events: Event) -> None:
-    messages = [encode(event) for event in events]  # All of them, before any is sent.
+def outlet_of(publisher: Publisher) -> Publish:
+    """For emitted events, which are encoded already."""
+    return publisher._send
+
+
+async def publish_with(sender: Sender, events: Sequence[Outgoing]) -> None:
+    messages = [each.message for each in events]
+    if len(messages) == 1 and not telemetry.is_wanted.get():
+        return await sender.send(messages)  # the usual emit
     if events:
-        with telemetry.publishing(sender.system, sender.destination, list(events)) as trace:
+        facts = sender.system, sender.destination, [each.event for each in events]
+        with telemetry.publishing(*facts) as trace:
             if trace:
                 messages = [Message(m.body, {**m.headers, **trace}, m.key) for m in messages]
             for batch in batches(messages):
                 await sender.send(batch)
+    return None
 
 
 def batches(messages: Iterable[Message]) -> Iterator[list[Message]]:

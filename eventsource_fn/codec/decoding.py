@@ -22,7 +22,7 @@ from .envelopes import unwrap
 from .envelopes.cloudevents import TYPE_HEADERS
 from .identity import Identifier, describes_the_envelope
 from .lenient import folded, spelling_of
-from .limits import SAFE_BYTES, check_limits
+from .limits import check_limits
 from .structs import StructAdapter, union_decoder
 from .ticks import TickRequest, find_tick, job_of_schedule
 from .times import first_time
@@ -53,7 +53,7 @@ class Decoded(msgspec.Struct, eq=False):
     def argument_for(self, handler: Handler) -> Any:
         if handler.batch:
             return [part.event_for(handler) for part in self.parts or [self]]
-        return self.event_for(handler)
+        return self.event_for(handler) if type(self.event) is Carried else self.event
 
     def event_for(self, handler: Handler) -> Any:
         event = self.event
@@ -91,12 +91,13 @@ class Decoder:
 
     def decode_bare(self, body: bytes, headers: Mapping[str, str]) -> Decoded | None:
         """The quick way for nearly every message: a whole, plainly spelled, bare event."""
+        if not self._bare:
+            return None
         try:
-            if len(body) > SAFE_BYTES:
-                check_limits(body)
+            check_limits(body)
             event = self._decode_bare(body)
             route, adapter = self._bare[type(event)]
-            if adapter.is_whole(body) and not (headers and headers.keys() & TYPE_HEADERS):
+            if adapter.is_whole(body) and TYPE_HEADERS.isdisjoint(headers):
                 return Decoded(route.name, event.event_id, headers, event, route.handlers, body)
         except Exception:
             return None  # `decode` finds the same fault, and explains it.

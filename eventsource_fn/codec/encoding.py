@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import MappingProxyType
 from typing import Any
 
 import msgspec
+from msgspec import UNSET
 
 from ..app.errors import DeserializationError
-from ..app.events import DomainEvent, RawEvent, refuse_unclear_bytes
-from ..app.models import Carried, carried, own_object
+from ..app.events import DomainEvent, Event, RawEvent, refuse_unclear_bytes
+from ..app.models import Carried, attribute_of, carried, own_object, per_class
 from ..app.text import clip
 from .limits import check_limits
 from .pydantic_fields import decode_field, to_json
@@ -52,33 +53,60 @@ class Message(msgspec.Struct, frozen=True):
         )
 
 
+class Outgoing(msgspec.Struct, frozen=True):
+    """An event that is to be published, and its message."""
+
+    event: Event
+    message: Message
+
+
+def outgoing(event: Event) -> Outgoing:
+    return Outgoing(event, encode(event))
+
+
 def encode(given: object) -> Message:
     """Raises `ValueError` for an event that no consumer could decode."""
     event = carried(given)
     refuse_unclear_bytes(type(event))
     try:
-        if isinstance(event, Carried):
-            from .models import adapter_of
-
-            body = adapter_of(type(event.model)).write(event)
-        else:
-            body = to_json(_flatten(event) if isinstance(event, RawEvent) else event)
-        check_limits(body)
-        if not isinstance(event, RawEvent | Carried):
-            # Constructing a struct checks no types.
-            event = msgspec.json.decode(body, type=type(event), strict=False, dec_hook=decode_field)
+        body, event = _write(event)
     except (TypeError, NameError, ValueError, RecursionError, DeserializationError) as error:
         raise ValueError(f"cannot publish this {event.event_type}: {error}") from None
-    fields: dict[str, object] = {
-        "event_id": event.event_id,
-        "event_type": event.event_type,
+    headers = {
+        "event_id": clip(str(event.event_id), _HEADER_BYTES),
+        "event_type": clip(event.event_type, _HEADER_BYTES),
         "occurred_at": event.occurred_at.isoformat(),
     }
-    own = own_object(event)
-    if isinstance(event, DomainEvent | Carried) and hasattr(own, "aggregate_id"):
-        fields |= {name: getattr(own, name, None) for name in DOMAIN_HEADERS}
+    if isinstance(event, (DomainEvent, Carried)):
+        own = own_object(event)
+        if attribute_of(own, "aggregate_id", UNSET) is not UNSET:
+            headers |= _headers({name: attribute_of(own, name) for name in DOMAIN_HEADERS})
     key = event.ordering_key
-    return Message(body, _headers(fields), None if key is None else str(key))
+    return Message(body, headers, None if key is None else str(key))
+
+
+def _write(event: Event) -> tuple[bytes, Event]:
+    """The body, and the event whose fields the headers repeat."""
+    if isinstance(event, Carried):
+        body = _model_writer(type(event.model))(event)
+    else:
+        body = to_json(_flatten(event) if isinstance(event, RawEvent) else event)
+    check_limits(body)
+    if isinstance(event, (RawEvent, Carried)):
+        return body, event
+    return body, _struct_reader(type(event))(body)  # Constructing a struct checks no types.
+
+
+@per_class
+def _model_writer(cls: Any) -> Callable[[Carried], bytes]:
+    from .models import adapter_of  # Only apps with classes of their own pay for importing it.
+
+    return adapter_of(cls).write
+
+
+@per_class
+def _struct_reader(cls: Any) -> Callable[[bytes], Event]:
+    return msgspec.json.Decoder(cls, strict=False, dec_hook=decode_field).decode
 
 
 def wrap(body: bytes, key_field: str = "aggregate_id") -> Message:

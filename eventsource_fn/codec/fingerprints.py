@@ -8,7 +8,7 @@ has changed, or where a default is random. Dedupe records hold both: see docs/fo
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Set
+from collections.abc import Collection, Mapping, Set
 from datetime import UTC, datetime
 from decimal import Decimal
 from enum import Enum
@@ -17,11 +17,11 @@ from typing import Any
 import msgspec
 
 from ..app.events import Event, RawEvent
-from ..app.models import fields_of, is_model_class, own_object
+from ..app.models import attribute_of, fields_of, is_model_class, own_object, per_class
 from .content import decode_fields
 
 # What sending an event again may change. Its id and its type do not.
-_TIME_KEYS = {"occurred_at", "occurredAt", "OccurredAt"}
+_TIME_KEYS = frozenset({"occurred_at", "occurredAt", "OccurredAt"})
 _LINEAGE = {"correlation_id", "causation_id", "metadata", "actor_id"}  # of a `DomainEvent`
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _PLAIN = (str, int, bool, type(None))
@@ -29,13 +29,16 @@ _PLAIN = (str, int, bool, type(None))
 
 def fingerprint_of(event: Event, body: bytes) -> str:
     own = own_object(event)
-    declared = event.data if isinstance(event, RawEvent) else _fields(own)
     # A user's own class may have something else under that name.
-    left_out = _TIME_KEYS if isinstance(getattr(own, "occurred_at", _EPOCH), datetime) else set()
-    if isinstance(declared, dict):
-        others = _LINEAGE if declared.keys() >= {"aggregate_id", "causation_id"} else ()
-        declared = {k: v for k, v in declared.items() if k not in left_out and k not in others}
-    digests = [_digest(event.event_type, _plain(declared))]
+    has_a_time = isinstance(attribute_of(own, "occurred_at", _EPOCH), datetime)
+    left_out = _TIME_KEYS if has_a_time else frozenset()
+    if not isinstance(event, RawEvent):
+        declared = [(it, _plain(getattr(own, it, None))) for it in _names_in(type(own), left_out)]
+    elif isinstance(event.data, dict):
+        declared = _plain({key: event.data[key] for key in _counted(event.data, left_out)})
+    else:
+        declared = _plain(event.data)
+    digests = [_digest(event.event_type, declared)]
     if body and not isinstance(event, RawEvent):
         fields = decode_fields(body)
         keys = sorted(fields.keys() - left_out)
@@ -47,15 +50,27 @@ def _digest(event_type: str, data: object) -> str:
     return hashlib.sha256(msgspec.json.encode((event_type, data))).hexdigest()[:24]
 
 
-def _fields(value: Any) -> dict[str, Any]:
-    names = value.__struct_fields__ if isinstance(value, msgspec.Struct) else fields_of(type(value))
-    return {name: getattr(value, name, None) for name in names}
+def _counted(names: Collection[str], left_out: frozenset[str]) -> list[str]:
+    others = _LINEAGE if "aggregate_id" in names and "causation_id" in names else ()
+    return [name for name in names if name not in left_out and name not in others]
+
+
+@per_class
+def _names_in(cls: type, left_out: frozenset[str]) -> list[str]:
+    return sorted(_counted(_field_names(cls), left_out))
+
+
+def _field_names(cls: type) -> Collection[str]:
+    return cls.__struct_fields__ if issubclass(cls, msgspec.Struct) else fields_of(cls)
 
 
 def _plain(value: Any) -> Any:
     """JSON that is the same for equal values."""
     if type(value) in _PLAIN:
         return value
+    if isinstance(value, (Decimal, float)) and not isinstance(value, Enum):
+        digits, mark, exponent = str(value).upper().partition("E")
+        return (digits.rstrip("0").rstrip(".") if "." in digits else digits) + mark + exponent
     if isinstance(value, Mapping):
         return sorted(([str(key), _plain(item)] for key, item in value.items()), key=_first)
     if isinstance(value, list | tuple):
@@ -64,13 +79,11 @@ def _plain(value: Any) -> Any:
         return sorted(map(_plain, value), key=msgspec.json.encode)
     if isinstance(value, Enum):
         return _plain(value.value)
-    if isinstance(value, Decimal | float):
-        digits, mark, exponent = str(value).upper().partition("E")
-        return (digits.rstrip("0").rstrip(".") if "." in digits else digits) + mark + exponent
     if isinstance(value, datetime) and value.tzinfo:
         return str(value - _EPOCH)
     if isinstance(value, msgspec.Struct) or is_model_class(type(value)):
-        return [type(value).__name__, _plain(_fields(value))]
+        fields = {name: getattr(value, name, None) for name in _field_names(type(value))}
+        return [type(value).__name__, _plain(fields)]
     if isinstance(value, msgspec.Raw | bytes | bytearray):
         return bytes(value)
     # pydantic's secrets all print as the same stars.

@@ -6,7 +6,6 @@ against a strict outline of its class, which is quick, and is rewritten only if 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from decimal import Decimal
@@ -17,7 +16,7 @@ from msgspec import Raw, inspect
 
 from ..app.errors import DeserializationError
 from ..app.events import Event, wire_field
-from ..app.models import fields_of, is_pydantic
+from ..app.models import fields_of, is_pydantic, per_class
 from ..app.text import one_line
 from .times import from_number
 
@@ -42,7 +41,7 @@ class Spelling:
         return body
 
 
-spelling_of: Callable[[Any], Spelling] = functools.lru_cache(maxsize=4096)(Spelling)
+spelling_of: Callable[[Any], Spelling] = per_class(Spelling)
 
 
 def folded(key: str) -> str:

@@ -17,8 +17,9 @@ _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
 def check_limits(body: bytes) -> None:
-    check_size(body)
-    check_depth(body)
+    if len(body) > SAFE_BYTES:
+        check_size(body)
+        check_depth(body)
 
 
 def check_size(body: bytes) -> None:

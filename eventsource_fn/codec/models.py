@@ -12,7 +12,17 @@ from msgspec import Raw
 
 from ..app.errors import ConfigurationError, DeserializationError
 from ..app.ids import as_uuid
-from ..app.models import Carried, carry, fields_of, is_model_class, is_pydantic, type_name
+from ..app.models import (
+    IMMUTABLE,
+    Carried,
+    attribute_of,
+    carry,
+    fields_of,
+    is_model_class,
+    is_pydantic,
+    per_class,
+    type_name,
+)
 from ..app.text import one_line
 from .lenient import spelling_of
 from .pydantic_fields import from_json, to_json
@@ -48,34 +58,36 @@ class ModelAdapter:
         envelope = _ENVELOPE if has_own_type else _ENVELOPE[1:]
         self.required_keys = spelling_of(cls).required_keys
         self.data_keys = frozenset(it.key for name, it in fields.items() if name not in envelope)
+        # The envelope's keys, but for those where the class has a field for something else.
+        self._written = {self._keys[name]: name for name in _ENVELOPE if self._can_hold(name)}
+        self._takes_a_uuid = bool(self._keys_of("event_id", "uuid"))
+        self._id_keys = self._keys_of("event_id", "uuid") or self._keys_of("event_id", "str")
+        self._time_keys = self._keys_of("occurred_at", "datetime")
+        self._has_aliased_id = "event_id" in fields and bool(fields["event_id"].other_keys)
 
     def build(
         self, given: Mapping[str, Raw], event_id: str, sent_at: Callable[[], datetime]
     ) -> Carried:
         fields: dict[str, Any] = {k: v for k, v in given.items() if k not in self._left_out}
         # A default of the class's own would differ from one attempt to the next.
-        if self._lacks(given, "event_id", "uuid"):
-            fields[self.id_field] = as_uuid(event_id)
-        elif self._lacks(given, "event_id", "str"):
-            fields[self.id_field] = event_id
-        if self._lacks(given, "occurred_at", "datetime"):
+        if _lacks(given, self._id_keys):
+            fields[self.id_field] = as_uuid(event_id) if self._takes_a_uuid else event_id
+        if _lacks(given, self._time_keys):
             fields[self._keys["occurred_at"]] = sent_at()
         model: Any = self._decode(msgspec.json.encode(fields))
-        if "event_id" in self._fields and self._fields["event_id"].other_keys:
+        if self._has_aliased_id:
             event_id = str(model.event_id or event_id)
         return carry(model, event_id, sent_at)
 
     def write(self, event: Carried) -> bytes:
         """Raises unless a consumer would get the same data back."""
         fields: dict[str, Any] = _decode_fields(to_json(event.model))
-        own = getattr(event.model, "event_type", None)
+        own = attribute_of(event.model, "event_type")
         if own and getattr(own, "value", own) != event.event_type:
             raise ValueError(
                 f"its event_type is {own!r}, but its class stands for {type_name(self._cls)!r}"
             )
-        envelope = {
-            self._keys[name]: getattr(event, name) for name in _ENVELOPE if self._can_hold(name)
-        }
+        envelope = {key: getattr(event, name) for key, name in self._written.items()}
         own_fields = {k: v for k, v in fields.items() if k not in envelope or _is_set(v)}
         body = msgspec.json.encode({**envelope, **own_fields})
         arrived = self.build(_decode_fields(body), event.event_id, lambda: event.occurred_at)
@@ -83,19 +95,19 @@ class ModelAdapter:
         return body
 
     def _can_hold(self, name: str) -> bool:
-        """Unless the class has a field of that name for something else."""
         kinds = {"event_id": ("str", "uuid"), "occurred_at": ("datetime",)}.get(name, ("",))
         field = self._fields.get(name)
         return not field or any(kind in field.annotation.lower() for kind in kinds)
 
-    def _lacks(self, given: Mapping[str, Raw], name: str, kind: str) -> bool:
+    def _keys_of(self, name: str, kind: str) -> tuple[str, ...]:
+        """Where the class reads that field from; nowhere if it has none of that kind."""
         field = self._fields.get(name)
         if not field or kind not in field.annotation.lower():
-            return False
-        return not any(_is_set(given.get(key)) for key in field.other_keys or [field.key])
+            return ()
+        return field.other_keys or (field.key,)
 
 
-adapter_of: Callable[[Any], ModelAdapter] = functools.lru_cache(maxsize=4096)(ModelAdapter)
+adapter_of: Callable[[type], ModelAdapter] = per_class(ModelAdapter)
 
 
 def _refuse_changes(sent: Any, arrived: Any, path: str, skipped: tuple[str, ...] = ()) -> None:
@@ -106,7 +118,8 @@ def _refuse_changes(sent: Any, arrived: Any, path: str, skipped: tuple[str, ...]
         for name, field in fields_of(type(sent)).items():
             if field.is_sent and name not in skipped:
                 values = getattr(sent, name, None), getattr(arrived, name, None)
-                _refuse_changes(*values, f"{path}.{name}".lstrip("."))
+                if type(values[0]) not in IMMUTABLE or values[0] != values[1]:
+                    _refuse_changes(*values, f"{path}.{name}".lstrip("."))
     elif isinstance(sent, dict) and isinstance(arrived, dict):
         _refuse_changes(list(sent.values()), list(arrived.values()), path)
     elif (
@@ -118,6 +131,10 @@ def _refuse_changes(sent: Any, arrived: Any, path: str, skipped: tuple[str, ...]
             _refuse_changes(*pair, path)
     elif (arrived is None or type(sent) is type(arrived)) and sent != arrived:
         raise ValueError(f"`{path}` would arrive changed: check its aliases and validators")
+
+
+def _lacks(given: Mapping[str, Raw], keys: tuple[str, ...]) -> bool:
+    return bool(keys) and not any(map(_is_set, map(given.get, keys)))
 
 
 def _is_set(value: Raw | None) -> bool:

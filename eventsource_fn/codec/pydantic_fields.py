@@ -14,7 +14,7 @@ _MASK = b'"**********"'
 def to_json(value: Any) -> bytes:
     cls = type(value)
     if not is_pydantic(cls):
-        return msgspec.json.encode(value, enc_hook=encode_field)
+        return _encode(value)
     body: bytes = cls.__pydantic_serializer__.to_json(value, by_alias=True, round_trip=True)
     if _MASK in body and from_json(cls, body) != value:
         raise ValueError(f"a secret of {cls.__name__} would be sent as stars: give it a serializer")
@@ -38,6 +38,9 @@ def encode_field(value: object) -> msgspec.Raw:
     if not is_pydantic(type(value)):
         raise TypeError(f"Encoding objects of type {type(value).__name__} is unsupported")
     return msgspec.Raw(to_json(value))
+
+
+_encode = msgspec.json.Encoder(enc_hook=encode_field).encode
 
 
 def decode_field(cls: type, value: object) -> object:

@@ -31,6 +31,8 @@ class Message(Protocol):
 
     def wake(self) -> None: ...
 
+    def acknowledge_if_done(self) -> bool: ...
+
     def decode_afresh(self) -> None: ...
 
 
@@ -108,32 +110,49 @@ class Admission:
     def _has_had_its_batches(self) -> bool:
         if self.member:
             return False
-        handler = next((each for each in self._handlers_to_run() if each.batch), None)
-        if handler is None or not self._can_batch():
-            return True
+        if self._can_batch():
+            for handler in self._message.events[0].handlers:
+                if handler.batch and self._has_to_run(handler):
+                    self._join_a_batch(handler)
+                    return False
+        return True
+
+    def _has_to_run(self, handler: Handler) -> bool:
+        message = self._message
+        return not message.events[0].error and (0, handler.name) not in message.results
+
+    def _join_a_batch(self, handler: Handler) -> None:
         batchers = self._intake.batchers
         if handler.name not in batchers:
             batchers[handler.name] = Batcher(handler, self._intake, self._crew)
         self.member = self._member_for(handler)
         batchers[handler.name].join(self.member)
-        return False
 
     def _member_for(self, handler: Handler) -> Member:
-        def on_result(result: HandlerResult | None) -> None:
-            self.member = None
-            if result:
-                message.results[0, handler.name] = result
-            if self._is_waiting:
-                self._wake()
-            elif result:
-                self._ran_ahead.append(handler.name)
-
         message = self._message
-        facts = message.delivery, message.events[0], message.key, message.attempt
-        return Member(self, self._arrival, *facts, on_result)
+        delivery, decoded = message.delivery, message.events[0]
+        return Member(self, self._arrival, delivery, decoded, message.key, message.attempt)
+
+    def take_result(self, handler: Handler, result: HandlerResult | None) -> None:
+        """None if it has to join another batch."""
+        self.member, message = None, self._message
+        if result:
+            message.results[0, handler.name] = result
+        if not self._is_waiting:
+            self._ran_ahead += [handler.name] if result else []
+        elif not (self._needs_no_turn() and message.acknowledge_if_done()):
+            self._wake()
+
+    def _needs_no_turn(self) -> bool:
+        """Its only handler has run, and there is no span to record or straggler to wait for."""
+        has_one_handler = len(self._message.events[0].handlers) == 1
+        return has_one_handler and not self._intake.telemetry and not self._crew.watchdog.stragglers
 
     def _passes_the_gates(self) -> bool:
         gates = self._crew.gates
+        if not gates:
+            self._ran_ahead.clear()
+            return True
         calls = Counter(each.name for each in self._handlers_to_run() if each.name in gates)
         # Always in one order, so that two messages never wait for each other's pass.
         for name in sorted(calls):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine, Hashable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
@@ -46,44 +46,57 @@ class Crew(msgspec.Struct):
     noted_types: set[tuple[str, bool]] = set()
 
 
-class Run(msgspec.Struct, eq=False):
-    """One turn of a message. It fills in `results`, and then awaits `conclude`."""
-
-    delivery: Delivery
+class Message(Protocol):
     key: Hashable | None
     events: list[Decoded]
     attempt: Attempt
     results: Results  # A handler that has one from before a postponement is not called again.
+
+    def hold(self) -> None: ...
+
+    def acknowledge_if_done(self) -> bool: ...
+
+    async def conclude(self) -> None: ...
+
+
+class Run(msgspec.Struct, eq=False):
+    """One turn of a message. It fills in the message's results, and then has it concluded."""
+
+    message: Message
+    delivery: Delivery
     intake: Intake
     crew: Crew
-    conclude: Callable[[], Coroutine[Any, Any, None]] | None  # None once it is cut off
-    give_back: Callable[[], None]
-    is_alone: bool = False
+    is_alone: bool
     trace: Trace | None = None
     first_failures: tuple[str, ...] = ()  # handlers that had not failed this event in this process
-    _errors: tuple[Failure, ...] = ()
+    errors: tuple[Failure, ...] = ()
+    _is_cut_off: bool = False
     _place: int = -1  # of the event whose handlers are running
     _calls: dict[Call, None] = {}
     _between_calls: Task | None = None
 
     def start(self) -> None:
-        if self.is_alone or any(map(_is_unhandled, self.events)) or not self._call_handlers():
+        for decoded in self.message.events:
+            if decoded.is_unhandled:
+                return self._go_on_in_a_task()
+        if self.is_alone or not (self._call_handlers() or self.message.acknowledge_if_done()):
             self._go_on_in_a_task()
+        return None
 
     def refuse(self, name: str, error: Exception) -> None:
         """End with this failure, and call no handler."""
         self._fail(0, name, error)
-        self._place, self.is_alone = len(self.events), False
+        self._place, self.is_alone = len(self.message.events), False
         self._go_on_in_a_task()
 
     def end(self, verdict: Verdict | None) -> None:
         if self.trace:
             self.trace.end(verdict)
-        for name, error in self._errors:  # Only now, so that a dead letter's record has them.
+        for name, error in self.errors:  # Only now, so that a dead letter's record has them.
             self.intake.tracebacks.trim(name, error)
 
     def cut_off(self) -> None:
-        self.conclude = None
+        self._is_cut_off = True
         if self._between_calls:
             self._between_calls.cancel()
         for call in self._calls:
@@ -98,32 +111,35 @@ class Run(msgspec.Struct, eq=False):
 
     def _call_handlers(self) -> bool:
         """Those of the next event, if any. A message with several, as S3 sends, takes turns."""
-        intake, outages, attempt = self.intake, self.crew.outages, self.attempt
-        must_ask = outages.any_down and intake.rules.is_worker and not attempt.is_first
-        while not self._calls and self._place + 1 < len(self.events):
-            self._place += 1
-            decoded = self.events[self._place]
+        message, intake, crew, calls = self.message, self.intake, self.crew, self._calls
+        attempt = message.attempt
+        while not calls and self._place + 1 < len(message.events):
+            self._place = place = self._place + 1
+            decoded = message.events[place]
             if decoded.error:
-                self._fail(self._place, NO_HANDLER, decoded.error)
+                self._fail(place, NO_HANDLER, decoded.error)
                 continue
             for handler in decoded.handlers:
-                if (self._place, handler.name) in self.results:
+                if message.results and (place, handler.name) in message.results:
                     continue
-                if must_ask and not outages.may_retry(handler.name, decoded.event_id):
-                    self._fail(self._place, handler.name, NotYetError("not run, since it is down"))
+                if crew.outages.any_down and not self._may_call(handler.name, decoded):
+                    self._fail(place, handler.name, NotYetError("not run, since it is down"))
                     continue
-                call = Call(
-                    *(handler, decoded, self.delivery, self.key, attempt.number),
-                    *(intake, self._give_up),
+                key, number = message.key, attempt.number
+                calls[Call(handler, decoded, self.delivery, key, number, intake, self._give_up)] = (
+                    None
                 )
-                self._calls[call] = None
-        if not self._calls:
+        if not calls:
             return False
         self._between_calls = None
         context = self.trace.dispatch(decoded) if self.trace else intake.context
-        for call in list(self._calls):
-            call.task = start_eagerly(self.crew.tasks.loop, self._call(call), context.copy())
+        for call in [*calls]:
+            call.task = start_eagerly(crew.tasks.loop, self._call(call), context.copy())
         return True
+
+    def _may_call(self, name: str, decoded: Decoded) -> bool:
+        must_ask = self.intake.rules.is_worker and not self.message.attempt.is_first
+        return not must_ask or self.crew.outages.may_retry(name, decoded.event_id)
 
     async def _call(self, call: Call) -> None:
         """The body of the call's own task."""
@@ -134,23 +150,23 @@ class Run(msgspec.Struct, eq=False):
                 await crew.lanes.next_burst()
                 call.started = time.monotonic()
             if call.started > self.intake.deadline:
-                self.give_back()
+                self.message.hold()
             if call not in self._calls:
                 return
             invoke = crew.invoker.invoke
             result = await (self.trace.handle(call, invoke) if self.trace else invoke(call))
             if call in self._calls and self._collect(call, result):
-                if self.is_alone or self._place + 1 < len(self.events):
+                if self.is_alone or self._place + 1 < len(self.message.events):
                     self._go_on_in_a_task()
-                elif self.conclude:
-                    await self.conclude()
+                elif not self.message.acknowledge_if_done():
+                    await self.message.conclude()
         except Exception as error:
             crew.tasks.fail(error)
 
     def _collect(self, call: Call, result: HandlerResult) -> bool:
         """Whether that was the last call."""
         if result.error is not None:
-            self._errors += ((result.handler, result.error),)
+            self.errors += ((result.handler, result.error),)
         if measure := self.intake.outlets.measure:
             measure(call, result)
         if limit := self.intake.rules.outage_limit:
@@ -159,7 +175,7 @@ class Run(msgspec.Struct, eq=False):
             ):
                 self.first_failures += (result.handler,)
             self.crew.outages.note(call, result, self.delivery.progress, limit)
-        self.results[self._place, result.handler] = result
+        self.message.results[self._place, result.handler] = result
         call.on_result = None
         del self._calls[call]
         return not self._calls
@@ -173,22 +189,24 @@ class Run(msgspec.Struct, eq=False):
 
     async def _go_on(self) -> None:
         """Whatever has to be awaited before, between and after the calls."""
-        if self.conclude is None:
+        if self._is_cut_off:
             return
         self._between_calls = asyncio.current_task()
         mark_alone = self.intake.outlets.mark_alone if self.is_alone else None
         if self._place < 0:
-            for decoded in filter(_is_unhandled, self.events):
-                await self._ask_the_group(decoded)
+            for decoded in self.message.events:
+                if decoded.is_unhandled:
+                    await self._ask_the_group(decoded)
             if mark_alone:
                 await mark_alone(self.delivery, True)
-        elif self._place + 1 < len(self.events):
+        elif self._place + 1 < len(self.message.events):
             await asyncio.sleep(0)  # Or eager tasks would nest, one deeper for each event.
         if not self._call_handlers():
             if mark_alone:
                 await mark_alone(self.delivery, False)
             self._between_calls = None
-            await self.conclude()
+            if not self.message.acknowledge_if_done():
+                await self.message.conclude()
 
     async def _ask_the_group(self, decoded: Decoded) -> None:
         """During a rolling deploy, another worker may have the handler that this one lacks."""
@@ -211,10 +229,6 @@ class Run(msgspec.Struct, eq=False):
 
     def _fail(self, place: int, name: str, error: Exception) -> None:
         """Record a failure for which no handler was called."""
-        self.results[place, name] = result = HandlerResult(name, error)
+        self.message.results[place, name] = result = HandlerResult(name, error)
         if not isinstance(error, NotYetError) and failures_of([result], self.intake.rules):
-            log_failure(name, error, self.events[place], self.attempt.number)
-
-
-def _is_unhandled(decoded: Decoded) -> bool:
-    return decoded.is_unhandled
+            log_failure(name, error, self.message.events[place], self.message.attempt.number)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from typing import Protocol
 
@@ -30,6 +30,8 @@ class Message(Protocol):
 
     def decode_afresh(self) -> Decoded: ...
 
+    def take_result(self, handler: Handler, result: HandlerResult | None) -> None: ...
+
 
 class Member(msgspec.Struct, eq=False):
     """One message in a batch."""
@@ -40,7 +42,6 @@ class Member(msgspec.Struct, eq=False):
     decoded: Decoded
     key: Hashable | None
     attempt: Attempt
-    on_result: Callable[[HandlerResult | None], None]  # None if it has to join another batch
     batcher: Batcher | None = None
     is_taken: bool = False
     is_void: bool = False  # its message has gone, or one ahead of it has to run again first
@@ -55,9 +56,7 @@ class Batcher:
         self._caller = BatchCaller(handler, intake, crew)
         self._waiting: dict[Member, None] = {}
         self._is_full = asyncio.Event()
-        self._workers: dict[
-            Task, set[Member]
-        ] = {}  # with the members that each still owes a result
+        self._workers: dict[Task, set[Member]] = {}  # and whom each still owes a result
 
     def join(self, member: Member) -> None:
         member.batcher, self._waiting[member] = self, None
@@ -102,7 +101,7 @@ class Batcher:
     def _take(self) -> list[Member]:
         handler, size = self._handler, self._handler.batch
         members = list(itertools.islice(self._waiting, size))
-        for first in list(members):
+        for first in [each for each in members if each.key is not None]:
             members += itertools.islice(first.message.followers(handler), size)
         members = sorted(members, key=lambda member: member.arrival)[:size]
         for member in members:
@@ -148,6 +147,8 @@ class _Job:
             await asyncio.gather(*(claim.release() for claim in claims))
 
     async def _admitted(self, members: list[Member]) -> list[Member]:
+        if not self._handler.dedupe and not self._crew.outages.any_down:
+            return members
         refusals = await asyncio.gather(*map(self._refusal_of, members))
         admitted = []
         for member, refusal in zip(members, refusals, strict=True):
@@ -196,9 +197,11 @@ class _Job:
             await self._halve(members[: len(members) // 2])
             return await self._halve(members[len(members) // 2 :])
         for member in members:
-            self._note(member, call, result)
+            if result.error is not None or member is members[0]:  # One success says it all.
+                self._note(member, call, result)
             self._conclude(member, result)
-            result = msgspec.structs.replace(result, emitted=())  # They are reported once.
+            if result.emitted:  # They are reported once.
+                result = msgspec.structs.replace(result, emitted=())
 
     def _postpones_all(self, error: Exception, members: list[Member]) -> bool:
         rules = self._intake.rules
@@ -222,4 +225,4 @@ class _Job:
     def _report(self, member: Member, result: HandlerResult | None) -> None:
         if member in self._owed:
             self._owed.remove(member)
-            member.on_result(None if member.is_void else result)
+            member.message.take_result(self._handler, None if member.is_void else result)

@@ -49,6 +49,7 @@ class Intake:
         self.platform = platform  # its own object for this invocation
         self.telemetry = telemetry.current()
         self.context = contextvars.copy_context()  # each handler call gets a copy
+        self.context.run(telemetry.is_wanted.set, self.telemetry is not None)
         self.tracebacks = FirstTracebacks()
         self.unsettled: dict[Delivery, Unsettled] = {}  # in arrival order
         self.cancelled: set[Task] = set()  # handlers that were cut off, and are cleaning up

@@ -26,7 +26,7 @@ from .threads import ThreadCall
 from .values import HandlerResult
 from .watchdog import Watchdog
 
-Step = Callable[[Call], Awaitable[HandlerResult]]
+Step = Callable[[Call], Awaitable[HandlerResult | None]]  # None for a success with nothing to show
 
 _EVENT = (Need(Given.EVENT, None),)
 _EVENT_AND_CONTEXT = (*_EVENT, Need(Given.CONTEXT, None))
@@ -73,10 +73,10 @@ class Invoker:
     async def invoke(self, call: Call, steps: Mapping[str, Step] | None = None) -> HandlerResult:
         """Whatever the handler raises is in the result."""
         name, decoded = call.handler.name, call.decoded
-        facts = self._manifest.name, name, decoded.event_type, decoded.event_id
-        current_call.set((*facts, call.attempt, decoded.headers))
+        app, headers = self._manifest.name, decoded.headers
+        current_call.set((app, name, decoded.event_type, decoded.event_id, call.attempt, headers))
         try:
-            return await (steps or self._chains)[name](call)
+            return await (steps or self._chains)[name](call) or HandlerResult(name)
         except ClaimedElsewhereError as error:
             return HandlerResult(call.handler.name, error)
         except BaseException as raised:
@@ -99,10 +99,12 @@ class Invoker:
             from .hooks import wrapped_in
 
             run = wrapped_in(middleware, run)
-        run = self._within(handler.timeout, run)
-        return self._with_context(run) if takes_context else _with_event(handler, run)
+        timed = self._within(handler.timeout, run)
+        if takes_context:
+            return self._with_context(timed)
+        return lambda call: timed(call, (call.decoded.argument_for(handler),))
 
-    def _within(self, timeout: float, run: Run) -> Run:
+    def _within(self, timeout: float, run: Run) -> Callable[..., Awaitable[None]]:
         async def timed(call: Call, arguments: tuple[Any, ...]) -> None:
             ends = time.monotonic() + timeout
             # A task that starts eagerly is running before anyone has been told of it.
@@ -126,7 +128,7 @@ class Invoker:
         return timed
 
     def _with_context(self, run: Run) -> Step:
-        async def step(call: Call) -> HandlerResult:
+        async def step(call: Call) -> HandlerResult | None:
             handler, decoded = call.handler, call.decoded
             assert decoded.event
             outbox = Outbox(decoded.event, (self._manifest.name, handler.name, decoded.id_scope))
@@ -134,7 +136,13 @@ class Invoker:
             ends = min(time.monotonic() + handler.timeout, call.intake.deadline)
             delivery, intake = call.delivery, call.intake
             context = Context(
-                *(outbox, handler.name, call.attempt, delivery.id, decoded.headers, state, ends),
+                outbox,
+                handler.name,
+                call.attempt,
+                delivery.id,
+                decoded.headers,
+                state,
+                ends,
                 source=delivery.source or intake.rules.source.name,
                 replayed=delivery.is_replayed,
                 platform=intake.platform,
@@ -144,20 +152,21 @@ class Invoker:
             finally:
                 emitted = outbox.close()
             call.raise_if_cut_off()
-            if emitted:
-                if intake.outlets.publish is None:
-                    raise ConfigurationError(
-                        f"{handler.name} emitted {one_line(emitted[0].event_type)}, which has "
-                        "nowhere to go: set EVENTSOURCE_FN_EMIT_TO or --emit-to, or give "
-                        "app.dispatch a publisher="
-                    )
-                await intake.outlets.publish(*emitted)
-            return HandlerResult(handler.name, None, emitted)
+            if not emitted:
+                return None
+            if intake.outlets.publish is None:
+                raise ConfigurationError(
+                    f"{handler.name} emitted {one_line(emitted[0].event.event_type)}, which has "
+                    "nowhere to go: set EVENTSOURCE_FN_EMIT_TO or --emit-to, or give "
+                    "app.dispatch a publisher="
+                )
+            await intake.outlets.publish(emitted)
+            return HandlerResult(handler.name, None, tuple(outbox.events))
 
         return step
 
     def _once(self, step: Step) -> Step:
-        async def once(call: Call) -> HandlerResult:
+        async def once(call: Call) -> HandlerResult | None:
             claim = self.claim_for(call.handler, call.decoded)
             if not await claim.take():
                 return HandlerResult(call.handler.name, was_deduped=True)
@@ -185,16 +194,6 @@ class Invoker:
             # Taken as a key, it would make every such event a duplicate of the first.
             raise ValueError(f"the dedupe function must return a key, not {key!r}")
         return derived_id(app, handler.name, "", str(key))
-
-
-def _with_event(handler: Handler, run: Run) -> Step:
-    success = HandlerResult(handler.name)
-
-    async def step(call: Call) -> HandlerResult:
-        await run(call, (call.decoded.argument_for(handler),))
-        return success
-
-    return step
 
 
 def _with_providers(needs: tuple[Need, ...]) -> Run:

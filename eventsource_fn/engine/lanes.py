@@ -55,6 +55,11 @@ class Lanes(Generic[T]):
         """How many messages are running, or ready to."""
         return len(self._ready) + len(self._suspects) + len(self._in_slots)
 
+    @property
+    def ready_count(self) -> int:
+        """How many messages wait only for a slot."""
+        return len(self._ready)
+
     def add(self, message: T) -> bool:
         """False if it has to wait for its key."""
         if message.key is not None:
@@ -68,10 +73,12 @@ class Lanes(Generic[T]):
 
     def free_slot(self, message: T) -> None:
         self._in_slots.discard(message)
-        self._outlasters.discard(message)
+        if self._outlasters:
+            self._outlasters.discard(message)
         if self._alone is message:
             self._alone = None
-        self._start_soon()
+        if not self._will_start:
+            self._start_soon()
 
     def park(self, message: T, keeps_key: bool) -> None:
         """For a long wait, during which a worker should fetch other messages in its place."""
@@ -88,11 +95,11 @@ class Lanes(Generic[T]):
             self.add(message)
 
     def remove(self, message: T) -> None:
-        self._ready.pop(message, None)
-        if message.runs_alone:
+        if message not in self._in_slots:
+            self._ready.pop(message, None)
             self._suspects.pop(message, None)
         self.free_slot(message)
-        if self._unpark(message):
+        if (message not in self._parked or self._unpark(message)) and message.key is not None:
             self._leave_lane(message)
 
     def behind(self, message: T) -> Iterator[T]:
@@ -141,7 +148,8 @@ class Lanes(Generic[T]):
 
     def _queue(self, message: T) -> None:
         (self._suspects if message.runs_alone else self._ready)[message] = None
-        self._start_soon()
+        if not self._will_start:
+            self._start_soon()
 
     def _end_burst(self, has_rested: bool = False) -> None:
         if not has_rested and time.monotonic() > (self._burst_ends or 0) + _BLOCKED:
@@ -166,7 +174,7 @@ class Lanes(Generic[T]):
                 return self._start_soon()
             if queue is self._suspects and not self._empty_the_slots():
                 return None
-            message, _ = queue.popitem(last=False)
+            message, _ = queue.popitem(False)
             self._alone = message if message.runs_alone else None
             in_slots.add(message)
             message.start()

@@ -30,10 +30,7 @@ class Lease:
         self._tokens_here: _Tokens = {}
         self._tokens_there: _Tokens = {}
 
-    async def __aenter__(self) -> None:
-        pass
-
-    async def __aexit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._orders.put(None)
 
     async def run(self, function: Callable[[], Any]) -> Any:

@@ -22,10 +22,10 @@ from ..codec.decoding import Decoder
 from .attempts import Crew, Run
 from .calls import Call, log_dead_letter
 from .clock import Clock, Timer
-from .decide import ACK, HOLD, Decision, decide, first_attempt
+from .decide import HOLD, Decision, decide, first_attempt
 from .intake import Intake
 from .reading import read
-from .results import Results, successes_of, verdict_of
+from .results import Results, success_of, successes_of, verdict_of
 from .tasks import Task
 from .telemetry import Trace
 from .values import NO_PROGRESS, Delivery, HandlerResult, Outcome, Progress, Verdict
@@ -105,9 +105,7 @@ class Lifecycle:
             return None
         if self._doubt and self._is_in_doubt():
             return self._stall(longest=0.1)
-        straggler = crew.watchdog.straggler_ahead_of(self.key, self.events[0].event_id)
-        if straggler and not any(event.handlers for event in self.events):
-            straggler = None
+        straggler = self._straggler_ahead() if crew.watchdog.stragglers else None
         if straggler and not crew.watchdog.overdue_by(straggler):
             return self._stall(longest=1)
         if self.admission and not straggler and not self.admission.is_granted():
@@ -117,10 +115,7 @@ class Lifecycle:
                 intake.outlets.on_wait()
             return None
         self._enter(RUNNING)
-        self._run = run = Run(
-            *(delivery, self.key, self.events, self.attempt, self.results),
-            *(intake, crew, self._conclude, self.hold, self.runs_alone),
-        )
+        self._run = run = Run(self, delivery, intake, crew, self.runs_alone)
         if intake.telemetry:
             facts = intake.rules.source, self.events[0], delivery.id, self.attempt.number
             run.trace = Trace(intake.telemetry, intake.context, *facts)
@@ -162,6 +157,10 @@ class Lifecycle:
             self._parts.crew.outages.waiters.pop(self.wake, None)
         self.state = state
 
+    def _straggler_ahead(self) -> Call | None:
+        straggler = self._parts.crew.watchdog.straggler_ahead_of(self.key, self.events[0].event_id)
+        return straggler if any(event.handlers for event in self.events) else None
+
     def _behind(self, straggler: Call) -> Exception:
         """Its own event fails. Later ones are not at fault, and wait as in an outage."""
         text = f"{straggler.handler.name} ran out of time on this key, and has still not returned"
@@ -171,9 +170,15 @@ class Lifecycle:
             NotYetError if is_later and waited < self._intake.rules.outage_limit else TimeoutError
         )(text)
 
-    async def _conclude(self) -> None:
-        if self.results and all(it.error is None for it in self.results.values()):
-            return self._settle(self._verdict(ACK))  # Nearly always, and no fact could change it.
+    def acknowledge_if_done(self) -> bool:
+        """Nearly every attempt ends here: all its handlers have succeeded."""
+        verdict = success_of(self.results, self.delivery, self.events[0], self.attempt.number)
+        if verdict:
+            self._settle(verdict)
+        return verdict is not None
+
+    async def conclude(self) -> None:
+        """Decide about an attempt that was no plain success."""
         attempt, outages = self.attempt, self._parts.crew.outages
         attempt.seconds_left = self._intake.deadline - time.monotonic()
         attempt.names_a_type = bool(self.events[0].event_type)
@@ -332,13 +337,14 @@ class Lifecycle:
         self._lanes.remove(self)
         self._intake.forget(self.delivery)
         self._report(verdict)
+        self.admission = None  # It points back here, and the cycle would keep the message's body.
 
     def _report(self, verdict: Verdict | None) -> None:
         """The end of a turn."""
         intake, run, self._run = self._intake, self._run, None
         if self.admission:
             self.admission.end_turn()
-        if run:
+        if run and (run.trace or run.errors):
             run.end(verdict)
         if verdict and intake.telemetry:
             label = self._parts.manifest.label_of(verdict.event_type)

@@ -13,6 +13,10 @@ from ..app.signatures import Function, Given, Need, Provider
 from .calls import Call, finish
 from .lease import Lease
 
+# These make a context manager of a generator that has been made already.
+_manager: Callable[[Any], Any] = contextmanager(lambda generator: generator)
+_async_manager: Callable[[Any], Any] = asynccontextmanager(lambda generator: generator)
+
 
 class Supply:
     """For one call of a handler. All that is plain runs on one thread."""
@@ -21,28 +25,43 @@ class Supply:
         self._call = call
         self._values: dict[Given | Function, Any] = {Given.EVENT: event, Given.CONTEXT: context}
         self._exits = AsyncExitStack()
-        self._thread = Lease(call)
+        self._lease: Lease | None = None
 
     async def run(self, needs: tuple[Need, ...]) -> None:
         call = self._call
-        async with self._thread, self._exits:
+        async with self._exits:
             try:
                 handler = await self._bound(call.handler.function, needs)
                 result = handler() if call.handler.is_async else await self._thread.run(handler)
-                await finish(await result if inspect.isawaitable(result) else result)
+                if call.handler.is_async or inspect.isawaitable(result):
+                    result = await result
+                if result is not None:
+                    await finish(result)
                 call.raise_if_too_late()  # Or the exits would commit what is about to be retried.
             except BaseException:
                 call.keep_variables()
                 raise
 
-    async def _bound(self, function: Function, needs: tuple[Need, ...]) -> Callable[[], Any]:
-        values = [(need.keyword, await self._value(need.source)) for need in needs]
-        by_position = [value for keyword, value in values if keyword is None]
-        return partial(function, *by_position, **{k: value for k, value in values if k})
+    @property
+    def _thread(self) -> Lease:
+        """Made when it is first needed, and so closed after every exit that runs on it."""
+        if self._lease is None:
+            self._lease = Lease(self._call)
+            self._exits.callback(self._lease.close)
+        return self._lease
 
-    async def _value(self, source: Given | Provider) -> Any:
-        if isinstance(source, Given):
-            return self._values[source]
+    async def _bound(self, function: Function, needs: tuple[Need, ...]) -> Callable[[], Any]:
+        by_position, by_keyword = [], {}
+        for need in needs:
+            source = need.source
+            value = self._values[source] if isinstance(source, Given) else await self._value(source)
+            if need.keyword is None:
+                by_position.append(value)
+            else:
+                by_keyword[need.keyword] = value
+        return partial(function, *by_position, **by_keyword)
+
+    async def _value(self, source: Provider) -> Any:
         if source.function not in self._values:
             start = await self._bound(source.function, source.needs)
             if source.has_exit:
@@ -58,7 +77,7 @@ class Supply:
 
     async def _enter(self, start: Callable[[], Any]) -> Any:
         made = start()
-        manager = asynccontextmanager(lambda: made)() if inspect.isasyncgen(made) else made
+        manager = _async_manager(made) if inspect.isasyncgen(made) else made
         value = await manager.__aenter__()
 
         @self._exits.push_async_exit
@@ -68,17 +87,15 @@ class Supply:
         return value
 
     async def _enter_on_thread(self, start: Callable[[], Any]) -> Any:
-        entered = ExitStack()
+        entered, thread = ExitStack(), self._thread
 
         def enter() -> Any:
             made = start()
-            return entered.enter_context(
-                contextmanager(lambda: made)() if inspect.isgenerator(made) else made
-            )
+            return entered.enter_context(_manager(made) if inspect.isgenerator(made) else made)
 
         # First, since the thread goes on entering even if the call is cancelled meanwhile.
         @self._exits.push_async_exit
         async def leave(*raised: Any) -> None:
-            await self._thread.run(partial(entered.__exit__, *raised))
+            await thread.run(partial(entered.__exit__, *raised))
 
-        return await self._thread.run(enter)
+        return await thread.run(enter)

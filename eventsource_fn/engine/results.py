@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..app.errors import NO_HANDLER
 from ..codec.decoding import Decoded
-from .decide import ACK, Decision, Rules, failures_of
+from .decide import Decision, Rules, failures_of
 from .values import Cause, Delivery, HandlerResult, Outcome, Verdict
 
 # The place of the event in its message, and the handler's name.
@@ -15,6 +15,26 @@ Results = dict[tuple[int, str], HandlerResult]
 
 def successes_of(results: Results) -> Results:
     return {at: it for at, it in results.items() if it.error is None and it.handler != NO_HANDLER}
+
+
+def success_of(
+    results: Results, delivery: Delivery, first: Decoded, attempt: int
+) -> Verdict | None:
+    """None unless handlers have run, and none has failed."""
+    verdict = Verdict(
+        Outcome.ACKED, delivery, first.event_type, first.event_id, attempt, first.handlers, []
+    )
+    for result in results.values():
+        if result.error is not None:
+            return None
+        if result.emitted or result.was_deduped:
+            _add(result, verdict)
+    return verdict if results else None
+
+
+def _add(result: HandlerResult, verdict: Verdict) -> None:
+    verdict.emitted += result.emitted
+    verdict.deduped += (result.handler,) if result.was_deduped else ()
 
 
 def verdict_of(
@@ -26,7 +46,7 @@ def verdict_of(
     rules: Rules,
 ) -> Verdict:
     """Of several events, it names the first that failed."""
-    subject, failures = events[0], [] if decision is ACK else failures_of(results.values(), rules)
+    subject, failures = events[0], failures_of(results.values(), rules)
     if failures:
         failed = [at for at in sorted(results) if failures_of([results[at]], rules)]
         subject, failures = (
@@ -40,8 +60,7 @@ def verdict_of(
     verdict.delay, verdict.is_in_place = decision.delay, decision.is_in_place
     verdict.is_timed = decision.is_timed
     for result in results.values():
-        verdict.emitted += result.emitted
-        verdict.deduped += (result.handler,) if result.was_deduped else ()
+        _add(result, verdict)
     if decision.outcome is Outcome.DEAD_LETTERED:
         verdict.cause = Cause.of(failures, attempt, event_id, event_type)
     return verdict

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import sys
 import threading
 from collections.abc import Callable, Coroutine
@@ -12,6 +13,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 Task = asyncio.Task[None]
+
+_DEFAULT_THRESHOLDS = (700, 2_000)  # before Python 3.13, and since
 
 
 class Tasks:
@@ -75,6 +78,11 @@ def close_loop(loop: asyncio.AbstractEventLoop, seconds: float) -> None:
 
 
 def run_to_the_end(main: Coroutine[Any, Any, T]) -> T:
+    """For a command, which has the process to itself."""
+    # The messages in hand come and go by a few thousand objects. At Python's default threshold,
+    # the collector would go through them again and again, for a tenth of a busy worker's time.
+    if gc.get_threshold()[0] in _DEFAULT_THRESHOLDS:
+        gc.set_threshold(5_000)
     loop = (runner := asyncio.Runner()).get_loop()
     try:
         return runner.run(main)

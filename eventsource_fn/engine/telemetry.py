@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
@@ -42,6 +43,9 @@ def current() -> Telemetry | None:
             return _telemetry(*providers)
     return None
 
+
+# False in the handlers of an intake that has no telemetry: asking again would slow each emit.
+is_wanted = ContextVar("eventsource_fn_wants_telemetry", default=True)
 
 _IS_NAMED_BY_VARIABLE = any(f"OTEL_PYTHON_{k}_PROVIDER" in os.environ for k in ("TRACER", "METER"))
 _API_MODULES = ("opentelemetry.trace", "opentelemetry.metrics")  # home of the stand-in providers
@@ -248,7 +252,7 @@ _telemetry = functools.lru_cache(maxsize=1)(Telemetry)
 
 def publishing(system: str, name: str, events: list[Any]) -> AbstractContextManager[dict[str, str]]:
     """The publish span. Yields the headers that carry it to consumers."""
-    telemetry = current()
+    telemetry = current() if is_wanted.get() else None
     return telemetry.publish(system, name, events) if telemetry else nullcontext({})
 
 

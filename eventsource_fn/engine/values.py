@@ -21,7 +21,7 @@ from ..app.errors import (
 from ..app.events import Event
 from ..app.handlers import Handler
 from ..app.text import clip, message_of, one_line
-from ..codec.encoding import NO_HEADERS
+from ..codec.encoding import NO_HEADERS, Outgoing
 
 # On a replayed message that other groups cannot be kept from seeing: the one group it is for.
 REPLAY_GROUP = "replay_for_group"
@@ -256,11 +256,11 @@ class Readings(msgspec.Struct, frozen=True):
     down: Mapping[str, bool]  # by handler
 
 
-Publish = Callable[..., Awaitable[None]]  # takes events
+Publish = Callable[[Sequence[Outgoing]], Awaitable[None]]
 WriteDeadLetter = Callable[[Delivery, Cause], Awaitable[None]]
 
 
-async def publish_nowhere(*events: Event) -> None:
+async def publish_nowhere(emitted: Sequence[Outgoing]) -> None:
     """For an emulation with no bus to emit to. The verdict still lists the events."""
 
 

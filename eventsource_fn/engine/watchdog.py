@@ -26,7 +26,7 @@ class Watchdog:
     def __init__(self, concurrency: int, tasks: Tasks) -> None:
         self._tasks = tasks
         self._most_stragglers = max(2 * concurrency, 8)
-        self._stragglers: dict[Call, float] = {}  # and how long each is waited for
+        self.stragglers: dict[Call, float] = {}  # and how long each is waited for
         self._timed: dict[Call, float] = {}  # and when each is next looked at
         # One timer serves all calls: nearly all finish in time, and a timer each is slow.
         self._timer: asyncio.TimerHandle | None = None
@@ -44,30 +44,30 @@ class Watchdog:
     def interrupt(self, call: Call) -> None:
         """Cancel the call. Its thread, or a task that ignores this, makes it a straggler."""
         # Only once: a second cancellation would abort the rollback that the first has started.
-        if call.task and call not in self._stragglers:
+        if call.task and call not in self.stragglers:
             call.task.cancel()
             patience = min(
                 max(10 * (time.monotonic() - call.started), _LEAST_PATIENCE), _MOST_PATIENCE
             )
-            self._stragglers[call] = patience
+            self.stragglers[call] = patience
 
     def straggler_ahead_of(self, key: Hashable | None, event_id: str) -> Call | None:
         """One that a message must wait for: it has the message's key, or the last free thread."""
-        if not self._stragglers:
+        if not self.stragglers:
             return None
-        self._stragglers = {call: t for call, t in self._stragglers.items() if call.is_running}
-        if len(self._stragglers) >= self._most_stragglers:
-            newest = next(reversed(self._stragglers))
-            names = ", ".join(sorted({call.handler.name for call in self._stragglers}))
+        self.stragglers = {call: t for call, t in self.stragglers.items() if call.is_running}
+        if len(self.stragglers) >= self._most_stragglers:
+            newest = next(reversed(self.stragglers))
+            names = ", ".join(sorted({call.handler.name for call in self.stragglers}))
             if not newest.awaited_since:
                 log.warning("nothing starts until one of the timed-out calls of %s returns", names)
             if self.overdue_by(newest):
                 raise NoThreadsError(
-                    f"{len(self._stragglers)} calls of {names} ran out of time and have not "
+                    f"{len(self.stragglers)} calls of {names} ran out of time and have not "
                     "returned, and only a new process can free their threads"
                 )
             return newest
-        for call in self._stragglers:
+        for call in self.stragglers:
             # Its dedupe claim would keep a retry of the same event waiting for ever.
             holds_claim = call.handler.dedupe and call.decoded.event_id == event_id
             if (key is not None and call.key == key) or (holds_claim and self.overdue_by(call)):
@@ -79,12 +79,12 @@ class Watchdog:
         before, since a function may have been frozen in between.
         """
         straggler.awaited_since = straggler.awaited_since or time.monotonic()
-        return max(time.monotonic() - straggler.awaited_since - self._stragglers[straggler], 0)
+        return max(time.monotonic() - straggler.awaited_since - self.stragglers[straggler], 0)
 
     @property
     def is_out_of_threads(self) -> bool:
         """Safe to call from another thread."""
-        return sum(call.is_running for call in list(self._stragglers)) >= self._most_stragglers
+        return sum(call.is_running for call in list(self.stragglers)) >= self._most_stragglers
 
     def handler_of(self, task: object) -> str | None:
         """Safe to call from another thread."""

@@ -18,7 +18,7 @@ from ..app.text import describe, one_line
 from ..app.variables import default_emit_to, warn_of_unknown
 from ..application import App, manifest_of
 from ..brokers.port import DeadLetterWriter
-from ..client.publisher import Publisher
+from ..client.publisher import Publisher, outlet_of
 from ..engine.decide import Rules
 from ..engine.dedupe import DedupeStore
 from ..engine.intake import Intake, Outlets
@@ -54,7 +54,7 @@ class Host:
         # `run-local --template` and `invoke` replace some of these five.
         self.outage_limit: float | None = None
         self.report: Callable[[Verdict], object] | None = None
-        self.publish: Publish | None = self._publisher.publish if self._publisher else None
+        self.publish: Publish | None = outlet_of(self._publisher) if self._publisher else None
         self.dead_letter: WriteDeadLetter | None = None
         self.store: DedupeStore | None = None
         if url := os.environ.get(DEAD_LETTERS):

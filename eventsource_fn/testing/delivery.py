@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +23,7 @@ from ..application import App, manifest_of
 from ..brokers import EMULATIONS
 from ..client.publisher import publish_with
 from ..codec.emitting import Outbox
-from ..codec.encoding import NO_HEADERS
+from ..codec.encoding import NO_HEADERS, Outgoing
 from ..engine.threads import is_in_event_loop
 from ..engine.values import DeadLetter, Publish, Verdict
 from ..worker.emulated import EmulatedRunner
@@ -61,12 +61,12 @@ class _Following(EmulatedRunner):
     followed = 0
 
     def _emit_target_beside_sources(self) -> Publish:
-        async def publish(*events: Event) -> None:
+        async def publish(events: Sequence[Outgoing]) -> None:
             types = self.manifest.handled_types
-            ours = [each for each in events if types & {each.event_type, ANY_TYPE}]
+            ours = [each for each in events if types & {each.event.event_type, ANY_TYPE}]
             self.followed += len(ours)
             if self.followed <= _MOST_FOLLOWED:
-                await publish_with(self.consumer, *ours)
+                await publish_with(self.consumer, ours)
 
         return publish
 

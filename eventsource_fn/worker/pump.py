@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..app.errors import BrokerError, FatalBrokerError
 from ..app.policy import backoff
@@ -20,6 +20,7 @@ from ..brokers.port import (
     Leases,
     TellsTypes,
 )
+from ..engine.lanes import Lanes
 from ..engine.values import DONE, Delivery, Verdict
 
 T = TypeVar("T")
@@ -32,8 +33,8 @@ _MOST_KNOWN_TYPES = 1_000
 class Pump:
     """Bounds what is in hand, batches acknowledgements, and rides out outages."""
 
-    def __init__(self, consumer: Consumer, parked_count: Callable[[], int]) -> None:
-        self._parked_count = parked_count
+    def __init__(self, consumer: Consumer, lanes: Callable[[], Lanes[Any]]) -> None:
+        self._lanes = lanes
         # When each type was asked for, and the answer.
         self._lookups: dict[str, tuple[float, bool]] = {}
         self._fetch_began = math.inf
@@ -65,9 +66,11 @@ class Pump:
     @property
     def room(self) -> int:
         """How many deliveries to ask for."""
-        capacity = self._consumer.capacity
+        capacity, lanes = self._consumer.capacity, self._lanes()
+        if 2 * lanes.ready_count > max(capacity, 2):
+            return 0  # There is plenty to do, and a later fetch will be a larger one.
         # Those that wait in hand must not keep other events from being fetched.
-        capacity = max(capacity, min(capacity + self._parked_count(), MOST_IN_HAND))
+        capacity = max(capacity, min(capacity + lanes.parked_count, MOST_IN_HAND))
         # Finished ones give up their places at once, so that a read and an ack travel together.
         by_count = capacity - len(self._sizes) + min(self._unacked, capacity)
         by_bytes = (MOST_BYTES_IN_HAND - self._bytes) // self._typical_size

@@ -25,7 +25,7 @@ from ..brokers.port import (
     TellsTypes,
     Trims,
 )
-from ..client.publisher import Publisher, batches, publish_with
+from ..client.publisher import Publisher, batches, outlet_of, publish_with
 from ..codec.encoding import Message
 from ..engine.calls import Call
 from ..engine.clock import Clock
@@ -94,7 +94,7 @@ class Runner:
         self._observer = observer or Observer()
         self._clock = clock
         self._wall_clock = wall_clock or WallClock()
-        self._pump = Pump(self.consumer, lambda: self._service.parked_count)
+        self._pump = Pump(self.consumer, lambda: self._service.lanes)
         self._running_ticks = 0
         self._stopping = asyncio.Event()
         self._monitor = LoopMonitor()
@@ -298,7 +298,7 @@ class Runner:
 
     def _emit_target(self) -> Publish | None:
         if self._emit_to:
-            return self._emit_to.publish
+            return outlet_of(self._emit_to)
         if self.consumer.source.shared and not self.options.sources:
             return functools.partial(publish_with, self.consumer)
         return self._emit_target_beside_sources()

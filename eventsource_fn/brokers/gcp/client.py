@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC
+from functools import partial
 from typing import Any
 
 import google.auth
@@ -20,6 +21,7 @@ from google.pubsub_v1.services.subscriber.transports import SubscriberGrpcAsyncI
 from ...app.errors import BrokerError, ConfigurationError
 from ..address import Address
 from ..keyed import send_by_key
+from ..merging import Merger
 from ..port import CONNECT_TIMEOUT, SEND_TIMEOUT
 from . import wire
 
@@ -44,6 +46,7 @@ class Client:
         self._channel: Any = None
         self._services: list[Any] = []
         self._opening = asyncio.Lock()
+        self._publishers: dict[str, Merger[wire.Record, None]] = {}  # by topic
 
     async def call(self, method: str, seconds: float = SEND_TIMEOUT, /, **request: Any) -> Any:
         async with self._opening:
@@ -64,13 +67,17 @@ class Client:
         if any(record.size > wire.MOST_BYTES for record in records):
             raise BrokerError(f"cannot publish to {self.address}: Pub/Sub takes 10 MB at most")
 
+        if topic not in self._publishers:
+            self._publishers[topic] = Merger(
+                *(partial(self._publish, topic), _is_refusal, wire.MOST_MESSAGES, wire.MOST_BYTES)
+            )
+
         async def send(group: list[wire.Record]) -> None:
             for batch in wire.requests_of(group):
-                messages = [
-                    {"data": it.data, "attributes": it.attributes, "ordering_key": it.key}
-                    for it in batch
-                ]
-                await self.call("publish", topic=topic, messages=messages)
+                if batch[0].key:  # A request may hold only one key.
+                    await self._publish(topic, batch)
+                else:
+                    await self._publishers[topic].send(batch, sum(it.size for it in batch))
 
         with self.address.failing_to(f"publish to the topic {wire.last_part(topic)} of"):
             await send_by_key(records, lambda it: it.key, send)
@@ -136,6 +143,13 @@ class Client:
                     await self.call("create_topic", name=topic)
                 await self.call("create_subscription", name=path, topic=topic, **fields)
 
+    async def _publish(self, topic: str, records: list[wire.Record]) -> list[None]:
+        messages = [
+            {"data": it.data, "attributes": it.attributes, "ordering_key": it.key} for it in records
+        ]
+        await self.call("publish", topic=topic, messages=messages)
+        return [None] * len(records)
+
     async def _for_each(
         self, method: str, subscription: str, ack_ids: Sequence[str], **more: int
     ) -> None:
@@ -169,6 +183,10 @@ class Client:
 async def credentials() -> Any:
     """In a thread, since finding them may ask the metadata server."""
     return (await asyncio.to_thread(google.auth.default))[0]
+
+
+def _is_refusal(error: Exception) -> bool:
+    return isinstance(error, exceptions.InvalidArgument)
 
 
 def _record(subscription: str, received: Any) -> wire.Record:

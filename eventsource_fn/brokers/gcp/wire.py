@@ -22,6 +22,7 @@ from ..port import Settings
 
 SYSTEM = "gcp_pubsub"
 MOST_BYTES = 10_000_000 - 2_000  # of a request, less its own fields
+MOST_MESSAGES = 1_000
 
 _MOST_ATTRIBUTES, _NAME_BYTES, _VALUE_BYTES = 100, 256, 1024
 _ID = r"(?!goog)[A-Za-z][\w.~+%-]{2,254}"
@@ -175,7 +176,7 @@ def requests_of(records: list[Record]) -> Iterator[list[Record]]:
     batch: list[Record] = []
     size = 0
     for record in records:
-        if batch and (size + record.size > MOST_BYTES or len(batch) == 1000):
+        if batch and (size + record.size > MOST_BYTES or len(batch) == MOST_MESSAGES):
             yield batch
             batch, size = [], 0
         batch.append(record)

@@ -36,7 +36,7 @@ class Server:
         self._options: dict[str, Any] = {
             "protocol": 2,
             "socket_connect_timeout": CONNECT_TIMEOUT,
-            "socket_timeout": SEND_TIMEOUT,
+            "socket_timeout": None,  # `_Timed` has one for each round trip.
             "socket_keepalive": True,
             # For a connection that died while it was idle. Longer outages are the caller's.
             "retry": Retry(NoBackoff(), retries, supported_errors=(RedisConnectionError,)),
@@ -93,7 +93,7 @@ class Server:
         if self.address.path and not self.address.path.isdecimal():
             raise ConfigurationError(f"the path of {self.address} must be a database's number")
         url = self.address.client_url()
-        return Redis.from_pool(
+        return _Timed.from_pool(
             BlockingConnectionPool.from_url(url, max_connections=64, **self._options)
         )
 
@@ -113,6 +113,7 @@ class Server:
         )
         return self._sentinel.master_for(
             service,
+            _Timed,
             username=address.user or address.options.get("username"),
             password=address.password or address.options.get("password"),
             db=int(database or address.options.get("db", "0")),
@@ -131,11 +132,19 @@ class Server:
                 pass  # This is how a server says that it is in no cluster.
             else:
                 await self._client.aclose()
-                cluster = RedisCluster.from_url(
-                    self.address.client_url(), max_connections=2**16, **self._options
-                )
+                # It looks for a new primary only after a timeout of its own.
+                options = self._options | {"socket_timeout": SEND_TIMEOUT, "max_connections": 2**16}
+                cluster = RedisCluster.from_url(self.address.client_url(), **options)
                 self._client, self.is_cluster = _raw(cluster), True
             self._has_looked = True
+
+
+class _Timed(Redis):
+    """redis-py's own timeout takes a task for each write, and a timer for each reply."""
+
+    async def execute_command(self, *command: Any, **options: Any) -> Any:
+        async with asyncio.timeout(SEND_TIMEOUT):
+            return await super().execute_command(*command, **options)  # type: ignore[no-untyped-call]
 
 
 class _PackingInC:
@@ -163,7 +172,13 @@ class Script:
 
 def pairs(flat: list[bytes]) -> dict[bytes, bytes]:
     items = iter(flat)
-    return dict(zip(items, items, strict=True))
+    return dict(zip(items, items))  # noqa: B905 - `strict=` would double what this costs
+
+
+async def replies_of(pipeline: Any) -> list[Any]:
+    """Errors are among them, since redis-py's exception would quote the command, event and all."""
+    async with asyncio.timeout(SEND_TIMEOUT):
+        return list(await pipeline.execute(raise_on_error=False))
 
 
 async def _refuses_two_slots(redis: Any, keys: Sequence[str]) -> bool:

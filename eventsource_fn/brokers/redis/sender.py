@@ -15,7 +15,7 @@ from ...engine.coalescing import Coalescer
 from ...engine.values import Cause, Delivery
 from ..port import CONNECT_TIMEOUT, DeadLetterWriter, Sender, Settings
 from . import wire
-from .client import Server
+from .client import Server, replies_of
 
 
 class RedisSender(Sender, DeadLetterWriter):
@@ -70,8 +70,7 @@ class RedisSender(Sender, DeadLetterWriter):
             pipeline = redis.pipeline(transaction=False)
             for fields in chain.from_iterable(groups):
                 pipeline.execute_command("XADD", stream, "*", *chain.from_iterable(fields.items()))
-            # Its own exception would quote the whole command, event and all.
-            replies = await pipeline.execute(raise_on_error=False)
+            replies = await replies_of(pipeline)
         if not any(isinstance(reply, Exception) for reply in replies):
             return [None] * len(groups)
         rest = iter(replies)

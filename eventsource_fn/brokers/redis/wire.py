@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from ...codec.encoding import Message
@@ -19,7 +20,7 @@ _RETRY_COUNT = b"retry_count"
 _REPLAY_ID = "replay_event_id"
 
 _BODIES = (b"payload", b"__data__")  # The second is FastStream's.
-_BODY_ONLY = ("aggregate_version", "correlation_id", "causation_id", "actor_id")
+_BODY_ONLY = frozenset({"aggregate_version", "correlation_id", "causation_id", "actor_id"})
 
 
 class Names:
@@ -42,10 +43,14 @@ class Names:
 
 
 def fields_of(message: Message) -> Fields:
-    headers = {k: v for k, v in message.headers_with_key().items() if k not in _BODY_ONLY}
-    if "aggregate_id" in headers:
-        headers.setdefault("tenant_id", "")
-    return {**_encoded(headers), b"payload": message.body}
+    headers = message.headers_with_key()
+    if "aggregate_id" in headers or not _BODY_ONLY.isdisjoint(headers):
+        headers = {k: v for k, v in headers.items() if k not in _BODY_ONLY}
+        if "aggregate_id" in headers:
+            headers.setdefault("tenant_id", "")
+    fields = _encoded(headers)
+    fields[b"payload"] = message.body
+    return fields
 
 
 def delivery_of(stream: str, entry_id: str, fields: Fields) -> Delivery:
@@ -112,5 +117,5 @@ def _body_of(fields: Fields) -> bytes:
     return json.dumps(text, ensure_ascii=False).encode(errors="surrogateescape")
 
 
-def _encoded(headers: dict[str, str]) -> Fields:
-    return {k.encode(errors="replace"): v.encode(errors="replace") for k, v in headers.items()}
+def _encoded(headers: Mapping[str, str]) -> Fields:
+    return {k.encode("utf-8", "replace"): v.encode("utf-8", "replace") for k, v in headers.items()}
