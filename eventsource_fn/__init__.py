@@ -1,39 +1,46 @@
 """Write a stateless, typed event handler once; run it on a broker, in a function or locally."""
 
+import importlib
 from typing import TYPE_CHECKING
 
-from .app.context import Context
-from .app.errors import (
-    BrokerError,
-    ConfigurationError,
-    DeserializationError,
-    HandlerDispatchError,
-    NoHandlerError,
-    PermanentError,
-    RetryLater,
-    ServiceError,
-)
-from .app.events import Base64Bytes, DomainEvent, Event, RawEvent, Tick
-from .app.models import as_event
-from .app.signatures import Depends
-from .application import App
-from .client.dead_letters import DeadLetters
-from .client.memory import InMemoryEventBus
-from .client.publisher import BlockingPublisher, Publisher
-from .engine.values import DeadLetter, FailureDetail
+from .loading import collector_paused
+
+with collector_paused():
+    from .app.context import Context
+    from .app.errors import (
+        BrokerError,
+        ConfigurationError,
+        DeserializationError,
+        HandlerDispatchError,
+        NoHandlerError,
+        PermanentError,
+        RetryLater,
+        ServiceError,
+    )
+    from .app.events import Base64Bytes, DomainEvent, Event, RawEvent, Tick
+    from .app.models import as_event
+    from .app.signatures import Depends
+    from .application import App
+    from .client.memory import InMemoryEventBus
+    from .client.publisher import BlockingPublisher, Publisher
+    from .engine.values import DeadLetter, FailureDetail
 
 if TYPE_CHECKING:
+    from .client.dead_letters import DeadLetters
     from .worker.embedded import Worker
     from .worker.health import Health
 else:
+    _MODULES = {
+        "DeadLetters": ".client.dead_letters",
+        "Health": ".worker.health",
+        "Worker": ".worker.embedded",
+    }
 
     def __getattr__(name: str) -> object:
-        """A function's cold start does not pay for what only a worker needs."""
-        if name not in ("Health", "Worker"):
+        """A function's cold start does not pay for what only a worker or an operator needs."""
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .worker import embedded
-
-        return getattr(embedded, name)
+        return getattr(importlib.import_module(_MODULES[name], __name__), name)
 
 
 __all__ = [

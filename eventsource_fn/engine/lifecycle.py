@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -240,6 +239,8 @@ class Lifecycle:
 
     def _spread(self, decision: Decision) -> Decision:
         """In an outage, events come back in turn, so that there is always one for a probe."""
+        import random  # Few cold starts need it.
+
         outages, down = self._parts.crew.outages, self.attempt.down_since
         delay = outages.wait_for(down, self.events[0].event_id)
         # At random, or the worker that postponed it could be the one to get it back every time.

@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 import traceback
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -72,20 +73,24 @@ _Order = tuple[ThreadCall, contextvars.Context, Callable[..., Any], tuple[Any, .
 
 
 class _Pool:
+    """Threads are woken one by one: each wakes the next if calls are still waiting when it takes
+    its own. So no call waits for another to return, and yet a row of short calls, which never let
+    go of the interpreter's lock, needs only one or two threads to be woken.
+    """
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        # The inboxes of idle threads. The latest is used first, so that spare ones time out.
-        self._idle: dict[SimpleQueue[_Order], None] = {}
+        self._orders: deque[_Order] = deque()
+        # The bells of idle threads. The latest is used first, so that spare ones time out.
+        self._idle: dict[SimpleQueue[None], None] = {}
+        self._is_waking = False  # a thread is on its way to the orders
         self._returned: dict[asyncio.AbstractEventLoop, list[ThreadCall]] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def start(self, order: _Order) -> None:
-        try:
-            inbox, _ = self._idle.popitem()
-        except KeyError:
-            inbox = SimpleQueue()
-            _start_thread(self._serve, inbox)
-        inbox.put(order)
+        with self._lock:
+            self._wake_one()  # First, since it raises if no thread can be started.
+            self._orders.append(order)
 
     def loop(self) -> asyncio.AbstractEventLoop:
         with self._lock:
@@ -94,18 +99,46 @@ class _Pool:
                 _start_thread(self._loop.run_forever)
             return self._loop
 
-    def _serve(self, inbox: SimpleQueue[_Order]) -> None:
+    def _wake_one(self) -> None:
+        if self._is_waking:
+            return
+        if self._idle:
+            self._idle.popitem()[0].put(None)
+        else:
+            _start_thread(self._serve)
+        self._is_waking = True
+
+    def _serve(self) -> None:
+        bell: SimpleQueue[None] = SimpleQueue()
         while True:
+            with self._lock:
+                self._is_waking = False
+            while self._run_the_next(bell):
+                pass
             try:
-                self._run(inbox, *inbox.get(timeout=IDLE_SECONDS))
+                bell.get(timeout=IDLE_SECONDS)
             except Empty:
-                with suppress(KeyError):  # It has just been taken, so a call is on its way.
-                    del self._idle[inbox]
-                    return
+                with self._lock:
+                    if bell in self._idle:
+                        del self._idle[bell]
+                        return
+                bell.get()  # It has just been rung.
+
+    def _run_the_next(self, bell: SimpleQueue[None]) -> bool:
+        """False if there is none, and the thread is now idle."""
+        with self._lock:
+            if not self._orders:
+                self._idle[bell] = None
+                return False
+            order = self._orders.popleft()
+            if self._orders:
+                with suppress(RuntimeError):  # With no new thread, they wait for one to be free.
+                    self._wake_one()
+        self._run(*order)
+        return True
 
     def _run(
         self,
-        inbox: SimpleQueue[_Order],
         call: ThreadCall,
         context: contextvars.Context,
         function: Callable[..., Any],
@@ -118,7 +151,6 @@ class _Pool:
             if isinstance(error, MemoryError):
                 forget_frames(error)  # At once: other threads need the memory that they hold.
             call._outcome = None, error
-        self._idle[inbox] = None
         loop = call._returned.get_loop()
         with self._lock:
             returned = self._returned.setdefault(loop, [])

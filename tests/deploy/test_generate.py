@@ -158,7 +158,7 @@ def test_sams_own_policies_are_enough_at_the_cost_of_one_probe_each(aws_calls):
     denied |= {"events:DescribeEventBus", "sqs:GetQueueUrl"}
     run_a_bad_day(busy_app())
     assert [calls[each] for each in denied] == [1, 1]
-    assert calls["sqs:SendMessage"] == 2
+    assert calls["sqs:SendMessage"] in (1, 2)  # The two dead letters may share a request.
 
 
 def test_an_app_that_neither_emits_nor_dedupes_gets_no_bus_and_no_table(tmp_path):

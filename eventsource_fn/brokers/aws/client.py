@@ -1,4 +1,4 @@
-"""boto3, called from the event loop."""
+"""botocore, called from the event loop."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import boto3
+import botocore.session
 from botocore.config import Config
 from botocore.exceptions import ClientError, ParamValidationError
+from botocore.loaders import create_loader
 
 from ...app.errors import BrokerError, ConfigurationError
 from ...app.policy import backoff
 from ...engine.threads import in_thread
+from ...loading import collector_paused
 from ..address import Address
 from ..merging import Merger
 from ..port import CONNECT_TIMEOUT
@@ -112,20 +114,21 @@ class Client:
         if self._client:
             self._client.close()
 
+    @collector_paused()
     def _make(self) -> Any:
         address = self._address
         arn = address.location.split(":") if address.location.startswith("arn:") else None
-        session = boto3.Session(
-            aws_access_key_id=address.user or None,
-            aws_secret_access_key=address.password or None,
-            region_name=address.options.get("region") or (arn[3] if arn and arn[3:] else None),
-        )
-        if not session.region_name:
+        region = address.options.get("region") or (arn[3] if arn and arn[3:] else None)
+        session = new_session()
+        if not (region := region or session.get_config_variable("region")):
             raise ConfigurationError(
                 f"{address} has no region: add ?region= or set AWS_DEFAULT_REGION"
             )
-        return session.client(
+        return session.create_client(
             self._service,
+            region,
+            aws_access_key_id=address.user or None,
+            aws_secret_access_key=address.password or None,
             endpoint_url=address.options.get("endpoint_url"),
             verify=address.options.get("cafile"),
             config=Config(
@@ -135,6 +138,19 @@ class Client:
                 retries={"mode": "standard", "total_max_attempts": 3},
             ),
         )
+
+
+def new_session() -> Any:
+    """With the settings and credentials as of now, and the data that earlier ones have loaded.
+
+    It is botocore's, since importing boto3 would add its S3 transfers to a cold start.
+    """
+    session = botocore.session.get_session()
+    session.register_component("data_loader", _loader(session.get_config_variable("data_path")))
+    return session
+
+
+_loader = functools.cache(create_loader)
 
 
 def _is_refusal(error: Exception) -> bool:

@@ -49,6 +49,7 @@ class KafkaSender(Sender, DeadLetterWriter):
             )
         self._producers: dict[str, Any] = {}  # by codec
         self._is_compacted: dict[str, bool] = {}
+        self._working_topics: set[str] = set()
         self._lock = asyncio.Lock()
 
     async def connect(self) -> None:
@@ -74,9 +75,15 @@ class KafkaSender(Sender, DeadLetterWriter):
     async def produce(
         self, topic: str, records: Sequence[wire.Record], partition: int | None = None
     ) -> None:
-        await self.partitions_of(topic)
-        with self.address.failing_to(f"publish to {topic} on"):
-            await self._produce(topic, records, partition)
+        if topic not in self._working_topics:
+            await self.partitions_of(topic)
+        try:
+            with self.address.failing_to(f"publish to {topic} on"):
+                await self._produce(topic, records, partition)
+        except BrokerError:
+            self._working_topics.discard(topic)  # Looking it up again may name the cause.
+            raise
+        self._working_topics.add(topic)
 
     async def partitions_of(self, topic: str) -> set[int]:
         producer = await self._started()
@@ -115,13 +122,19 @@ class KafkaSender(Sender, DeadLetterWriter):
         self, topic: str, records: Sequence[wire.Record], partition: int | None = None
     ) -> None:
         is_large = any(len(record.value or b"") > _LARGE_BYTES for record in records)
-        producer = await self._started("gzip" if is_large else "none")
+        codec = self._codec or ("gzip" if is_large else "none")
+        producer = self._producers.get(codec) or await self._started(codec)
         async with asyncio.timeout(SEND_TIMEOUT):
             # `send` only queues; the future that it returns is the confirmation.
             queued = [
                 await producer.send(topic, r.value, r.key, partition, headers=list(r.headers))
                 for r in records
             ]
+            if (
+                len(queued) == 1
+            ):  # An emit or a dead letter, as a rule: `gather` would only slow it.
+                await queued[0]
+                return
             for result in await asyncio.gather(*queued, return_exceptions=True):
                 if isinstance(result, BaseException):
                     raise result

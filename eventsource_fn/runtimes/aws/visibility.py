@@ -45,10 +45,10 @@ class Visibility:
             )
 
     def _send(self, arn: str, entries: list[dict[str, Any]]) -> None:
-        import boto3
+        from ...brokers.aws.client import new_session
 
         _, _, _, region, account, name = arn.split(":")
-        self._client = self._client or boto3.Session().client("sqs", region_name=region)
+        self._client = self._client or new_session().create_client("sqs", region)
         url = f"{self._client.meta.endpoint_url}/{account}/{name}"
         failed = []
         for at in range(0, len(entries), 10):
