@@ -68,16 +68,21 @@ class ModelAdapter:
     def build(
         self, given: Mapping[str, Raw], event_id: str, sent_at: Callable[[], datetime]
     ) -> Carried:
+        model = self._read(given, event_id, sent_at)
+        if self._has_aliased_id:
+            event_id = str(model.event_id or event_id)
+        return carry(model, event_id, sent_at)
+
+    def _read(
+        self, given: Mapping[str, Raw], event_id: str, sent_at: Callable[[], datetime]
+    ) -> Any:
         fields: dict[str, Any] = {k: v for k, v in given.items() if k not in self._left_out}
         # A default of the class's own would differ from one attempt to the next.
         if _lacks(given, self._id_keys):
             fields[self.id_field] = as_uuid(event_id) if self._takes_a_uuid else event_id
         if _lacks(given, self._time_keys):
             fields[self._keys["occurred_at"]] = sent_at()
-        model: Any = self._decode(msgspec.json.encode(fields))
-        if self._has_aliased_id:
-            event_id = str(model.event_id or event_id)
-        return carry(model, event_id, sent_at)
+        return self._decode(msgspec.json.encode(fields))
 
     def write(self, event: Carried) -> bytes:
         """Raises unless a consumer would get the same data back."""
@@ -90,8 +95,8 @@ class ModelAdapter:
         envelope = {key: getattr(event, name) for key, name in self._written.items()}
         own_fields = {k: v for k, v in fields.items() if k not in envelope or _is_set(v)}
         body = msgspec.json.encode({**envelope, **own_fields})
-        arrived = self.build(_decode_fields(body), event.event_id, lambda: event.occurred_at)
-        _refuse_changes(event.model, arrived.model, "", skipped=_ENVELOPE)
+        arrived = self._read(_decode_fields(body), event.event_id, lambda: event.occurred_at)
+        _refuse_changes(event.model, arrived, "", skipped=_ENVELOPE)
         return body
 
     def _can_hold(self, name: str) -> bool:

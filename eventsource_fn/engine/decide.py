@@ -200,9 +200,3 @@ def first_attempt(delivery: Delivery, is_behind_another: bool, rules: Rules) -> 
 def is_for_another_group(delivery: Delivery, rules: Rules) -> bool:
     source = rules.source
     return source.shared and delivery.headers.get(REPLAY_GROUP, source.group) != source.group
-
-
-def _last_resort(source: Source, has_dlq: bool) -> Outcome:
-    if has_dlq:
-        return Outcome.DEAD_LETTERED
-    return Outcome.LOGGED if source.logs_failures else Outcome.RETRY

@@ -17,6 +17,7 @@ from . import wire
 from .link import Link, parcel_from
 
 _POLL_SECONDS = 0.2
+_PORTION, _QUIET_ROUNDS = 64, 4
 _FIRST_PREFETCH = 2  # until the size of the messages is known
 _PREFETCH_BYTES = MOST_BYTES_IN_HAND * 3 // 4
 
@@ -74,6 +75,7 @@ class Inflow:
             is_starved = not self._arrived and limit >= self.capacity / 2
             if is_starved and self._is_prefetch_used_up:
                 await self._cancel()
+        await self._gather_what_was_read(min(limit, _PORTION))
         if self._is_ordered:
             await self._gather_returns()
         return [self._arrived.popleft() for _ in range(min(limit, len(self._arrived)))]
@@ -117,6 +119,15 @@ class Inflow:
             async with asyncio.timeout(_POLL_SECONDS):
                 await self._has_arrivals.wait()
         return self._has_arrivals.is_set()
+
+    async def _gather_what_was_read(self, most: int) -> None:
+        """aiormq hands over what it has read from the socket one message at a time, a few rounds
+        of the event loop apart. Taken like that, each would be run and acknowledged alone.
+        """
+        quiet_rounds = 0
+        while 0 < (count := len(self._arrived)) < most and quiet_rounds < _QUIET_ROUNDS:
+            await asyncio.sleep(0)
+            quiet_rounds = quiet_rounds + 1 if len(self._arrived) == count else 0
 
     async def _gather_returns(self) -> None:
         """A quorum queue puts what is returned behind earlier returns. So to keep their order, a

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -69,7 +69,7 @@ class RabbitSender(Sender, DeadLetterWriter):
             results: list[BaseException | None] = []
             for run in _runs_of_distinct_ids(parcels):
                 sends = [self._publish(channel, parcel, queue) for parcel in run]
-                results += await asyncio.gather(*sends, return_exceptions=True)
+                results += await _outcomes_of(sends)
             for result in results:
                 if isinstance(result, PublishError | ChannelNotFoundEntity):
                     raise BrokerError(
@@ -103,7 +103,18 @@ class RabbitSender(Sender, DeadLetterWriter):
                 routing_key=queue or parcel.routing_key,
                 properties=properties,
                 mandatory=True,
+                wait=False,  # Only for the confirm, so that others can publish meanwhile.
             )
+
+
+async def _outcomes_of(sends: Sequence[Awaitable[None]]) -> Sequence[BaseException | None]:
+    if len(sends) != 1:
+        return await asyncio.gather(*sends, return_exceptions=True)
+    try:  # An emit, a retry or a dead letter, as a rule, which needs no task of its own.
+        await sends[0]
+    except Exception as error:
+        return [error]
+    return [None]
 
 
 def _runs_of_distinct_ids(parcels: Sequence[wire.Parcel]) -> Iterator[Iterable[wire.Parcel]]:
