@@ -189,26 +189,35 @@ class Runner:
                 raise BrokerError("stopped before every event was published")
             await self.consumer.send(chunk)
 
+    def _rules(self) -> Rules:
+        is_cut_off = isinstance(self.consumer, TellsTypes) and not self.consumer.can_tell
+        return Rules.of(
+            self.consumer.source,
+            self._policy,
+            is_worker=True,
+            has_dlq=bool(self.dlq),
+            keeps_unknown=self.manifest.keeps_unknown or is_cut_off,
+        )
+
     def _intake(self, publish: Publish | None) -> Intake:
         consumer, pump = self.consumer, self._pump
+
+        async def is_handled_elsewhere(event_type: str) -> bool:
+            answer = await pump.is_handled_elsewhere(event_type)
+            intake.rules = self._rules()  # The consumer's `can_tell` may have changed.
+            return answer
+
         outlets = Outlets(
             report=self._report,
             measure=self._observer.measure,
             publish=publish,
             dead_letter=consumer.dead_letter if isinstance(consumer, DeadLetterWriter) else None,
             redeliver=consumer.redeliver if isinstance(consumer, Redelivers) else None,
-            is_handled_elsewhere=pump.is_handled_elsewhere,
+            is_handled_elsewhere=is_handled_elsewhere,
             mark_alone=pump.mark_alone,
             on_wait=pump.nudge,
         )
-        is_cut_off = isinstance(consumer, TellsTypes) and not consumer.can_tell
-        rules = Rules.of(
-            *(consumer.source, self._policy),
-            is_worker=True,
-            has_dlq=bool(self.dlq),
-            keeps_unknown=self.manifest.keeps_unknown or is_cut_off,
-        )
-        intake = Intake(rules, outlets)
+        intake = Intake(self._rules(), outlets)
 
         async def give_up(deliveries: Sequence[Delivery]) -> None:
             await intake.give_up(deliveries, self.options.grace)

@@ -101,6 +101,37 @@ async def test_a_worker_that_may_make_nothing_skips_no_type(bus, monkeypatch):
     assert sorted(log.outcomes()) == ["acked", "dead_lettered"]
 
 
+@pytest.mark.parametrize("is_denied_at_first", [False, True])
+async def test_a_worker_skips_types_only_while_it_may_make_marks(
+    bus, monkeypatch, caplog, is_denied_at_first
+):
+    await bus.join()
+    is_denied = is_denied_at_first
+
+    def deny(method, request):
+        if is_denied and method.startswith(("create_", "delete_", "list_")):
+            raise PermissionDenied("no")
+
+    async def outcome_of_an_unknown_type():
+        log.verdicts.clear()
+        await bus.publish(Shipped(order="new"))
+        return (await until(log.outcomes))[0]
+
+    async def is_skipped():
+        return await outcome_of_an_unknown_type() == "skipped"
+
+    before_each_call(monkeypatch, deny)
+    async with bus.worker(make_app(), pending_idle_ms=1000) as log:
+        is_denied = True
+        await until(lambda: "may not make subscriptions" in caplog.text)
+        assert await outcome_of_an_unknown_type() == "dead_lettered"
+        is_denied = False
+        await until(is_skipped)
+    assert caplog.text.count("may not make subscriptions") == 1
+    marks = bus.publisher.list_topic_subscriptions(topic=f"{bus.topic}-orders-workers")
+    assert list(marks) == []
+
+
 async def test_what_pubsubs_own_policy_wrote_is_listed_and_replayed(bus):
     await bus.join()
     bus.subscriber.delete_subscription(subscription=bus.subscription)

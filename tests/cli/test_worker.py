@@ -212,7 +212,11 @@ async def test_processes_are_restarted_and_end_with_their_supervisor(make_bus, t
 
 
 async def test_the_manuals_fastapi_app_publishes_consumes_and_stops(make_bus, tmp_path):
-    page, bus, port = (ROOT / "docs/guides/operating.md").read_text(), make_bus("redis"), free_port()
+    page, bus, port = (
+        (ROOT / "docs/guides/operating.md").read_text(),
+        make_bus("redis"),
+        free_port(),
+    )
     sample = next(it for it in page.split("```") if "FastAPI(" in it).removeprefix("python")
     url = f"{bus.url}?prefix={bus.prefix}"
     (tmp_path / "web.py").write_text(sample.replace("redis://localhost:6379", url))

@@ -43,7 +43,7 @@ class PubSubConsumer(PubSubSender, Consumer, Leases, TellsTypes, CountsCrashes):
 
     @property
     def can_tell(self) -> bool:
-        return self._marks.is_allowed
+        return self._marks.are_complete
 
     async def subscribe(self) -> None:
         await self.ensure_dlq()

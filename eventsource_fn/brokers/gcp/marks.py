@@ -50,7 +50,6 @@ class Marks:
     def __init__(
         self, client: Client, names: wire.Names, types: Collection[str], lease: float
     ) -> None:
-        self.is_allowed = True
         self.fresh_for = min(lease / 6, 5)
         self.others: dict[str, Worker] = {}  # by id
         self.listed_at = -math.inf
@@ -63,6 +62,15 @@ class Marks:
         self._listed: list[str] = []
         self._types_by_digest: dict[str, str] = {}
         self._listing = asyncio.Lock()
+        self._is_denied = False  # the last try to make a mark was refused
+        self._complete_at = -math.inf  # on time.monotonic()
+
+    @property
+    def are_complete(self) -> bool:
+        """Whether a worker with no fresh mark can be taken for dead. The others are likely to be
+        refused whenever this one is, so afterwards they get a lease's time to make theirs again.
+        """
+        return not self._is_denied and time.monotonic() >= self._complete_at
 
     @property
     def has_other_versions(self) -> bool:
@@ -76,25 +84,22 @@ class Marks:
         return any(self._alone_path(worker, message_id) in self._listed for worker in self.dead)
 
     async def announce(self) -> None:
-        if not self.is_allowed:
-            return
-        made_at, lease, size = (
-            round(time.time() * 1000),
-            round(self._lease * 1000),
-            _DIGEST * _PER_LABEL,
-        )
+        made_at, lease = round(time.time() * 1000), round(self._lease * 1000)
         name = f"{_PREFIX}-worker-{self._id}-{_digest(self._types)}-{made_at}-{lease}"
+        size = _DIGEST * _PER_LABEL
         starts = range(0, len(self._types), size)
         labels = {f"types-{at // size}": self._types[at : at + size] for at in starts}
         self._own.append(self._names.subscription(name))
-        await self._make(self._own[-1], labels=labels)
+        if not await self._make(self._own[-1], labels=labels):
+            self._own.pop()
+            return
         while len(self._own) > 1:
             await self._remove(self._own[0])
             del self._own[0]
 
     async def refresh(self) -> None:
         async with self._listing:
-            if not self.is_allowed or (now := time.time()) < self.listed_at + self.fresh_for:
+            if self._is_denied or (now := time.time()) < self.listed_at + self.fresh_for:
                 return
             with self._client.address.failing_to("list the workers of"):
                 topic = self._names.marks_topic
@@ -108,7 +113,7 @@ class Marks:
 
     async def is_handled(self, event_type: str) -> bool:
         await self.refresh()
-        for worker in self._living():
+        for worker in () if self._is_denied else self._living():
             if worker.types not in self._types_by_digest:
                 if (mark := await self._client.subscription(worker.path)) is None:
                     return True  # It has just been renewed, so this is asked again.
@@ -119,7 +124,7 @@ class Marks:
         return False
 
     async def mark_alone(self, message_id: str) -> None:
-        if self.is_allowed:
+        if not self._is_denied:
             self._alone[message_id] = self._alone_path(self._id, message_id)
             await self._make(self._alone[message_id])
 
@@ -147,22 +152,31 @@ class Marks:
     def _alone_path(self, worker: str, message_id: str) -> str:
         return self._names.subscription(f"{_PREFIX}-alone-{worker}-{derived_id(message_id)[-12:]}")
 
-    async def _make(self, path: str, **fields: object) -> None:
+    async def _make(self, path: str, **fields: object) -> bool:
+        """False if it is not allowed."""
         with self._client.address.failing_to("mark this worker on"):
             try:
                 await self._client.make_subscription(path, self._names.marks_topic, **fields)
             except PermissionDenied:
-                self.is_allowed = False
-                self._own.clear()
-                log.warning(
-                    "this worker may not make subscriptions to %s, so it cannot know the others: "
-                    "a type with no handler is dead-lettered, and a message that kills the process "
-                    "is not isolated; grant roles/pubsub.editor",
-                    self._names.marks_topic,
-                )
+                if not self._is_denied:
+                    log.warning(
+                        "this worker may not make subscriptions to %s, so it cannot know the "
+                        "others: a type with no handler is dead-lettered, and a message that kills "
+                        "the process is not isolated; grant roles/pubsub.editor",
+                        self._names.marks_topic,
+                    )
+                self._is_denied = True
+                return False
+        if self._is_denied:
+            self._is_denied, self._complete_at = False, time.monotonic() + self._lease
+        return True
 
     async def _remove(self, path: str) -> None:
-        with self._client.address.failing_to("remove a mark from"), suppress(NotFound):
+        """A mark that may not be removed stays behind, like that of a worker that has died."""
+        with (
+            self._client.address.failing_to("remove a mark from"),
+            suppress(NotFound, PermissionDenied),
+        ):
             await self._client.call("delete_subscription", subscription=path)
 
 
