@@ -244,7 +244,7 @@ def test_the_dead_letters_of_version_4_open_whole():
     wrapped = {"eventsource_fn_headers": CAUSE | {"tenant": "a"}, "text": BODY.decode()}
     letters = [
         pubsub.letter_of(pubsub.Record(BODY, plain | pieces)),
-        storage.letter_of(b64encode(json.dumps(wrapped).encode()).decode(), "m-1", None, None),
+        storage.letter_of(b64encode(json.dumps(wrapped).encode()).decode(), "m-1", None),
     ]
     for letter in letters:
         assert (letter.body, letter.event_id, letter.attempts) == (BODY, "e-1", 4)

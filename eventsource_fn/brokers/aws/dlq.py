@@ -43,7 +43,7 @@ class SqsDeadLetters(SqsSender, DeadLetterBrowser):
 
     async def scan(self) -> AsyncGenerator[list[DeadLetter]]:
         """SQS cannot browse: messages are received, kept invisible, and shown again at the end."""
-        left = int((await self.attributes_of(self._dlq))["ApproximateNumberOfMessages"])
+        left = await self._count()
         hide_for = min(60 + left // 10, 43_000)
         seen: set[int] = set()
         fruitless = 0
@@ -81,6 +81,9 @@ class SqsDeadLetters(SqsSender, DeadLetterBrowser):
         self._removed.update(handles)
         self._removed_in_all += len(handles)
 
+    async def _count(self) -> int:
+        return int((await self.attributes_of(self._dlq))["ApproximateNumberOfMessages"])
+
     async def _report_a_shortfall(self, seen: int, expected: int) -> None:
         if self._dlq.endswith(".fifo") and seen > self._removed_in_all:
             log.warning(
@@ -89,7 +92,7 @@ class SqsDeadLetters(SqsSender, DeadLetterBrowser):
                 expected - seen,
             )
         # The first count was approximate, so only letters that are still there are missing.
-        elif visible := int((await self.attributes_of(self._dlq))["ApproximateNumberOfMessages"]):
+        elif visible := await self._count():
             raise BrokerError(
                 f"{wire.name_of(self._dlq)} handed over only {seen} dead letters, and has about "
                 f"{visible} more: run this again"

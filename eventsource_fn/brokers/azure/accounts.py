@@ -34,10 +34,8 @@ class Account:
             self._connection, self._endpoint = next(filter(own.search, texts), None), None
         else:
             key = f"{service}ServiceUri" if is_storage else "fullyQualifiedNamespace"
-            self._connection, self._endpoint = (
-                os.environ.get(name),
-                os.environ.get(f"{name}__{key}"),
-            )
+            self._connection = os.environ.get(name)
+            self._endpoint = os.environ.get(f"{name}__{key}")
             name = os.environ.get(f"{name}__accountName", "")
         if name and not self._endpoint:
             domain = f"{service}.core.windows.net" if is_storage else "servicebus.windows.net"

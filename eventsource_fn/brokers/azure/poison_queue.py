@@ -25,7 +25,8 @@ class PoisonQueue(StorageQueueSender, DeadLetterBrowser):
 
     async def scan(self) -> AsyncGenerator[list[DeadLetter]]:
         """A peek shows only 32, so they are received, and shown again at the end."""
-        queue, left, self._replays = self.queue(self.poison), 0, Replays()
+        self._replays = Replays()
+        queue, left = self.queue(self.poison), 0
         with self.address.failing_to("read"), suppress(ResourceNotFoundError):
             left = (await queue.get_queue_properties()).approximate_message_count
         options = {"visibility_timeout": 60 + left // 10, "messages_per_page": _PAGE}
@@ -39,10 +40,10 @@ class PoisonQueue(StorageQueueSender, DeadLetterBrowser):
                 self._hidden |= {it.id: it.pop_receipt for it in page}
                 left = left - len(fresh) if page else 0
                 yield self._replays.without_those_back(
-                    wire.letter_of(it.content or "", it.id, None, it.inserted_on) for it in fresh
+                    wire.letter_of(it.content or "", it.id, it.inserted_on) for it in fresh
                 )
         finally:
-            await send_by_key(list(self._hidden), str, self._show)
+            await send_by_key(list(self._hidden), str, self._show)  # Several at once.
 
     async def resend(self, letters: Sequence[DeadLetter]) -> None:
         self._replays.note(letters)

@@ -6,7 +6,6 @@ from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -46,18 +45,16 @@ def dead_letter_text(delivery: Delivery, cause: Cause, group: str) -> str:
     """The largest form that fits. The last is the message alone, as the host would move it."""
     body = delivery.body or b""
     for each in (cause, cause.brief()):
-        if (
-            len(text := _wrapped(body, {**delivery.headers, **cause_fields(each, group)}))
-            <= MOST_BYTES
-        ):
+        text = _wrapped(body, {**delivery.headers, **cause_fields(each, group)})
+        if len(text) <= MOST_BYTES:
             return text
     return _bare(body)
 
 
-def letter_of(text: str, position: str, receipt: Any, written_at: datetime | None) -> DeadLetter:
+def letter_of(text: str, position: str, written_at: datetime | None) -> DeadLetter:
     body, headers = opened(text.encode())
     cause = {"dlq_error_message": "moved here with no cause, as the Functions host does", **headers}
-    letter = read_letter(body, headers, position, receipt, cause, written_at)
+    letter = read_letter(body, headers, position, None, cause, written_at)
     if len(replay_text(letter)) > MOST_BYTES:
         return replace(letter, not_replayable="it is too large for a Storage Queue")
     return letter

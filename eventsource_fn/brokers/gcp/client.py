@@ -96,9 +96,10 @@ class Client:
         await self._for_each("acknowledge", subscription, ack_ids)
 
     async def hide(self, subscription: str, ack_ids: Sequence[str], seconds: int) -> None:
-        """For so long from now. With 0, they are given back."""
-        more = {"ack_deadline_seconds": seconds}
-        await self._for_each("modify_ack_deadline", subscription, ack_ids, **more)
+        """Set their deadline to `seconds` from now. With 0, they are given back."""
+        await self._for_each(
+            "modify_ack_deadline", subscription, ack_ids, ack_deadline_seconds=seconds
+        )
 
     async def subscription(self, path: str) -> Any:
         """None if there is none."""
@@ -174,7 +175,12 @@ async def credentials() -> Any:
 def _record(subscription: str, received: Any) -> wire.Record:
     message = received.message
     return wire.Record(
-        *(message.data, dict(message.attributes), message.ordering_key, message.message_id),
-        message.publish_time.ToDatetime(UTC),
-        *(subscription, received.ack_id, received.delivery_attempt),
+        data=message.data,
+        attributes=dict(message.attributes),
+        key=message.ordering_key,
+        id=message.message_id,
+        published_at=message.publish_time.ToDatetime(UTC),
+        subscription=subscription,
+        ack_id=received.ack_id,
+        deliveries=received.delivery_attempt,
     )

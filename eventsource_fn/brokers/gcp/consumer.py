@@ -84,7 +84,8 @@ class PubSubConsumer(PubSubSender, Consumer, Leases, TellsTypes, CountsCrashes):
         self._busy_at = time.time()
 
     async def renew(self) -> None:
-        # Apart from the deadlines, since making a subscription can take many seconds.
+        # In a task of its own, so as not to delay the deadlines: making a subscription can take
+        # many seconds.
         if self._announcing is None or self._announcing.done():
             self._announcing = asyncio.create_task(self._announce())
         asked_at = time.monotonic()
@@ -94,15 +95,16 @@ class PubSubConsumer(PubSubSender, Consumer, Leases, TellsTypes, CountsCrashes):
         if self.source.ordered:
             # By our own clock: a worker that is cut off never hears that another has its keys.
             left = asked_at + self._lease - time.monotonic()
-            self._lease_timer = asyncio.get_running_loop().call_later(left, self._give_way)
+            self._lease_timer = asyncio.get_running_loop().call_later(left, self._revoke_all)
 
     async def is_handled(self, event_type: str) -> bool:
         return await self._marks.is_handled(event_type)
 
     async def mark_alone(self, delivery: Delivery, is_alone: bool) -> None:
-        await (
-            self._marks.mark_alone(delivery.id) if is_alone else self._marks.unmark([delivery.id])
-        )
+        if is_alone:
+            await self._marks.mark_alone(delivery.id)
+        else:
+            await self._marks.unmark([delivery.id])
 
     async def is_drained(self) -> bool:
         """Pub/Sub cannot say. It is taken to be once it has long offered nothing, and what dead
@@ -168,7 +170,7 @@ class PubSubConsumer(PubSubSender, Consumer, Leases, TellsTypes, CountsCrashes):
             await self._marks.announce()
             await self._marks.forget_old_deaths()
 
-    def _give_way(self) -> None:
+    def _revoke_all(self) -> None:
         for delivery in self._held.values():
             delivery.revoked = True
         self._held.clear()

@@ -116,7 +116,7 @@ class Marks:
         for worker in () if self._is_denied else self._living():
             if worker.types not in self._types_by_digest:
                 if (mark := await self._client.subscription(worker.path)) is None:
-                    return True  # It has just been renewed, so this is asked again.
+                    return True  # Its mark was just replaced: postpone, and so ask again.
                 self._types_by_digest[worker.types] = "".join(mark.labels.values())
             digests = re.findall(f".{{{_DIGEST}}}", self._types_by_digest[worker.types])
             if _digest(event_type) in digests or _digest(ANY_TYPE) in digests:

@@ -28,7 +28,7 @@ _ID = r"(?!goog)[A-Za-z][\w.~+%-]{2,254}"
 # A JSON object of the attributes that Pub/Sub would refuse, in pieces that are numbered from 1.
 _PACKED = "dlq_packed_"
 _KEY = "dlq_ordering_key"
-_OF_THE_POLICY = "CloudPubSubDeadLetterSource"
+_POLICY_PREFIX = "CloudPubSubDeadLetterSource"  # starts the attributes that Pub/Sub's policy adds
 
 
 class Record(msgspec.Struct):
@@ -116,7 +116,7 @@ def record_of(message: Message) -> Record:
 
 def delivery_of(record: Record, topic: str, *, is_ordered: bool) -> Delivery:
     return Delivery(
-        record.data or b"{}",  # Its attributes say it all.
+        record.data or b"{}",  # A message may have only attributes.
         record.id,
         headers_of(record.attributes, record.key),
         key=(topic, record.key) if record.key and is_ordered else None,
@@ -145,7 +145,7 @@ def dead_letter_of(delivery: Delivery, cause: Cause, group: str) -> Record:
 def letter_of(record: Record) -> DeadLetter:
     headers = _unpacked(record.attributes)
     cause = headers
-    if count := whole_number(headers.get(f"{_OF_THE_POLICY}DeliveryCount")):
+    if count := whole_number(headers.get(f"{_POLICY_PREFIX}DeliveryCount")):
         cause = {
             "dlq_error_message": "moved here with no cause, as a dead-letter policy does",
             "dlq_retry_count": str(count - 1),
@@ -164,7 +164,7 @@ def replay_of(letter: DeadLetter, group: str) -> Record:
     kept = {
         name: value
         for name, value in headers.items()
-        if _is_allowed(name, value) and not name.startswith(("dlq_", _OF_THE_POLICY))
+        if _is_allowed(name, value) and not name.startswith(("dlq_", _POLICY_PREFIX))
     }
     # The original's attributes go first, since a handler may need any of them.
     attributes = dict(list((kept | added).items())[:_MOST_ATTRIBUTES])

@@ -22,6 +22,11 @@ _PAGE = 200
 
 
 class KafkaDeadLetters(KafkaSender, DeadLetterBrowser):
+    @property
+    def connection(self) -> dict[str, Any]:
+        """The options that every client needs."""
+        return {"bootstrap_servers": self.address.host.split(","), **self.security}
+
     async def connect(self) -> None:
         await self.partitions_of(self.names.dlq)
 
@@ -29,10 +34,7 @@ class KafkaDeadLetters(KafkaSender, DeadLetterBrowser):
         dlq, group = self.names.dlq, self.names.group
         partitions = [TopicPartition(dlq, n) for n in sorted(await self.partitions_of(dlq))]
         reader = AIOKafkaConsumer(
-            bootstrap_servers=self.address.host.split(","),
-            auto_offset_reset="earliest",
-            fetch_max_wait_ms=20,
-            **self.security,
+            auto_offset_reset="earliest", fetch_max_wait_ms=20, **self.connection
         )
         await self.start(reader)
         try:
@@ -48,7 +50,9 @@ class KafkaDeadLetters(KafkaSender, DeadLetterBrowser):
                             wire.letter_of(*it) for it in page if it[0].offset not in settled
                         )
                         yield [
-                            await self._vet(it) for it in letters if wire.SETTLED not in it.headers
+                            await self._checked_for_replay(it)
+                            for it in letters
+                            if wire.SETTLED not in it.headers
                         ]
         finally:
             await stop(reader)
@@ -73,7 +77,7 @@ class KafkaDeadLetters(KafkaSender, DeadLetterBrowser):
         topic = letter.headers.get("dlq_original_topic", self.destination)
         return topic, whole_number(number) if number.isdecimal() else None
 
-    async def _vet(self, letter: DeadLetter) -> DeadLetter:
+    async def _checked_for_replay(self, letter: DeadLetter) -> DeadLetter:
         if not await self.is_compacted(topic := self._origin_of(letter)[0]):
             return letter
         reason = f"{one_line(topic)} is compacted, so it would replace any newer value of its key"

@@ -41,10 +41,6 @@ class KafkaStatus(KafkaDeadLetters, Inspector):
             await stop(self._offsets)
         await super().close()
 
-    @property
-    def _options(self) -> dict[str, Any]:
-        return {"bootstrap_servers": self.address.host.split(","), **self.security}
-
     async def _unfinished(self) -> dict[TopicPartition, tuple[int, int]]:
         """The first offset and the end, of each partition that has any."""
         everywhere = [
@@ -54,7 +50,7 @@ class KafkaStatus(KafkaDeadLetters, Inspector):
         ]
         if not self._offsets:
             group = {"group_id": self.names.group, "enable_auto_commit": False}
-            await self.start(client := GroupConsumer(**group, **self._options))
+            await self.start(client := GroupConsumer(**group, **self.connection))
             self._offsets = client
         with self.address.failing_to("read offsets from"):
             async with asyncio.timeout(2 * CONNECT_TIMEOUT):
@@ -67,7 +63,7 @@ class KafkaStatus(KafkaDeadLetters, Inspector):
     async def _age_of(self, offsets: dict[TopicPartition, int]) -> float | None:
         if not offsets:
             return None
-        await self.start(reader := AIOKafkaConsumer(fetch_max_wait_ms=20, **self._options))
+        await self.start(reader := AIOKafkaConsumer(fetch_max_wait_ms=20, **self.connection))
         times: list[int] = []
         try:
             reader.assign(list(offsets))
@@ -87,7 +83,7 @@ class KafkaStatus(KafkaDeadLetters, Inspector):
 
     async def _members(self) -> int | None:
         """None if the cluster does not say."""
-        admin = AIOKafkaAdminClient(**self._options)
+        admin = AIOKafkaAdminClient(**self.connection)
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
                 await admin.start()

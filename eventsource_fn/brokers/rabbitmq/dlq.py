@@ -20,7 +20,7 @@ from .link import Link, parcel_from
 from .sender import RabbitSender
 
 _PAGE = 200
-_SILENCE = 2.0
+_SILENCE = 2.0  # seconds after which letters that were counted are taken to be gone
 _MOST_RETURNS = 3
 
 
@@ -34,8 +34,8 @@ class RabbitDeadLetters(RabbitSender, DeadLetterBrowser):
         """Takes each message without acknowledging it; closing the channel puts them all back."""
         dlq = self.names.dlq
         is_limited = await self._has_a_delivery_limit()
-        left, link, is_worn = await self.queues.count(dlq), Link(self.address), False
-        kept = 0
+        left, link = await self.queues.count(dlq), Link(self.address)
+        kept, must_replace = 0, False
         try:
             while left > 0:
                 async with link.using(f"read {dlq} on") as channel:
@@ -44,14 +44,15 @@ class RabbitDeadLetters(RabbitSender, DeadLetterBrowser):
                     break  # Someone else has taken the rest.
                 left -= len(page)
                 self._removed.clear()
-                # From the first worn letter on all are replaced, which keeps them in order.
+                # A letter that nears the queue's delivery limit is replaced by a copy. So are all
+                # after it, which keeps them in order.
                 returns = max(whole_number(each.headers.get(wire.RETURNS)) for each in page)
-                is_worn = is_worn or (is_limited and returns >= _MOST_RETURNS)
+                must_replace = must_replace or (is_limited and returns >= _MOST_RETURNS)
                 try:
                     yield [self._letter_of(parcel) for parcel in page]
                 finally:
                     kept += len(page) - len(self._removed)
-                    if is_worn:
+                    if must_replace:
                         await self._replace([it for it in page if it.tag not in self._removed])
         finally:
             await link.close()

@@ -14,10 +14,8 @@ class RabbitStatus(RabbitSender, Inspector):
     async def status(self) -> Status:
         backlog, look_up = await self.backlog(), self.queues.look_up
         delayed = [await look_up(queue) for queue in await index.announced(self)]
-        sources, dlq = (
-            [await look_up(it) for it in self.names.sources],
-            await look_up(self.names.dlq),
-        )
+        sources = [await look_up(it) for it in self.names.sources]
+        dlq = await look_up(self.names.dlq)
         waiting = sum(each.message_count for each in delayed if each is not None)
         return Status(
             backlog=backlog,

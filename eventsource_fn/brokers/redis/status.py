@@ -21,7 +21,9 @@ class RedisStatus(RedisSender, Inspector):
             return sum([await self._unread(redis, stream) for stream in self.names.sources])
 
     async def status(self) -> Status:
-        group, in_hand, waiting, times, note = self.names.group, 0, 0, [], None
+        group, note = self.names.group, None
+        in_hand = waiting = 0
+        times: list[float] = []
         workers: set[bytes] = set()
         async with self.server.using("read from") as redis:
             call = redis.execute_command
