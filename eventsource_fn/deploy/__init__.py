@@ -1,1 +1,1 @@
-"""Read SAM templates: check them, and play their SQS mapping."""
+"""Generate a deployment, build its artifact, and check or play a SAM template."""

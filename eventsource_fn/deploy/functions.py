@@ -14,10 +14,10 @@ from .project import Project
 from .template import Link, Template, Unknown, dig, text_of
 
 LATEST = "$LATEST"
+INVOKE_CONFIG = "AWS::Lambda::EventInvokeConfig"
 
 _FUNCTION_TYPES = ("AWS::Serverless::Function", "AWS::Lambda::Function")
 _QUALIFIED = ("AWS::Lambda::Alias", "AWS::Lambda::Version")
-_INVOKE_CONFIG = "AWS::Lambda::EventInvokeConfig"
 
 
 class Function:
@@ -46,7 +46,7 @@ class Function:
     @property
     def names(self) -> list[str]:
         """Its logical id, and those of its aliases and versions."""
-        others = (it for kind in _QUALIFIED for it in self.template.names_of(kind))
+        others = self.template.names_of(*_QUALIFIED)
         return [self.name, *(it for it in others if self.qualifier_in(Link(it)))]
 
     def on_failure(self, qualifier: str) -> Any:
@@ -61,7 +61,7 @@ class Function:
 
     def invoke_config(self, qualifier: str) -> Any:
         """Each alias and version has its own, and `$LATEST`'s is not theirs."""
-        for name in filter(self.template.is_on, self.template.names_of(_INVOKE_CONFIG)):
+        for name in filter(self.template.is_on, self.template.names_of(INVOKE_CONFIG)):
             config = self.template.properties(name)
             named = config.get("Qualifier", LATEST)
             if isinstance(named, Unknown):
@@ -89,7 +89,7 @@ class Function:
 
 def python_functions(template: Template, chosen: Sequence[str] = ()) -> list[Function]:
     """The chosen functions, or else every one that may be written in Python."""
-    names = [name for kind in _FUNCTION_TYPES for name in template.names_of(kind)]
+    names = template.names_of(*_FUNCTION_TYPES)
     found = dict.fromkeys(_named(template, names, each) for each in chosen) or names
     functions = [Function(template.with_resource_on(name), name) for name in found]
     functions = [

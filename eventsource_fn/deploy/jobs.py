@@ -98,7 +98,7 @@ def _compare(trigger: Trigger, job: str, schedule: Schedule) -> Iterator[Finding
     if not trigger.is_scheduler and "<aws.scheduler." in str(dig(trigger.properties, "Input")):
         problem = "a rule does not fill in Scheduler's placeholders, so every tick fails"
         yield Finding("loss", trigger.name, problem, "use a ScheduleV2 event")
-    states = [text_of(known(dig(trigger.properties, key), key)) for key in ("State", "Enabled")]
+    states = [text_of(trigger.setting(key)) for key in ("State", "Enabled")]
     if not trigger.is_on or {"DISABLED", "false"}.intersection(states):
         yield Finding("loss", trigger.name, f"it is switched off, so {job} never runs", "enable it")
 

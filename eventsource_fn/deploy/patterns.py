@@ -14,7 +14,7 @@ from ..codec.aws_events import DynamoDBChange, S3Event
 from ..runtimes.host import EMIT_TO
 from .findings import Finding
 from .functions import Function
-from .template import Unknown, dig, listed, text_of
+from .template import Unknown, dig, first_unknown, listed, scheme_and_location, text_of
 from .triggers import Trigger
 
 S3_TYPES = {"Object Created": "S3ObjectCreated", "Object Deleted": "S3ObjectRemoved"}
@@ -28,10 +28,10 @@ def bus_types(app: Manifest) -> list[str]:
 
 def check_patterns(app: Manifest, triggers: list[Trigger]) -> Iterator[Finding]:
     rules = [(it, _types_of(it)) for it in triggers if it.kind == "rule"]
-    # One for S3's events says nothing about the app's own.
+    # A rule for S3's events says nothing about the app's own.
     rules = [it for it in rules if not all(text_of(each) in S3_TYPES for each in it[1] or [""])]
     for trigger, types in rules:
-        if unknown := next((each for each in types if isinstance(each, Unknown)), None):
+        if unknown := first_unknown(types):
             problem = f"its pattern comes from {unknown.why}"
             yield Finding("unchecked", trigger.name, problem, "look at it by hand")
     missing = [it for it in bus_types(app) if not any(_admits(types, it) for _, types in rules)]
@@ -39,10 +39,9 @@ def check_patterns(app: Manifest, triggers: list[Trigger]) -> Iterator[Finding]:
         emits_there = any(
             text_of(it.function.variable(EMIT_TO)).startswith("eventbridge") for it in triggers
         )
-        fed_by_rules = any(trigger.via_queue for trigger, _ in rules)
-        others = [
-            it for it in triggers if it.kind not in ("rule", "schedule", "sqs" * fed_by_rules)
-        ]
+        others = {it.kind for it in triggers} - {"rule", "schedule"}
+        if any(trigger.via_queue for trigger, _ in rules):
+            others.discard("sqs")  # That queue carries only what the rules let through.
         yield Finding(
             "loss" if emits_there or not others else "unchecked",
             rules[0][0].name,
@@ -55,7 +54,7 @@ def check_own_events(
     app: Manifest, function: Function, triggers: list[Trigger]
 ) -> Iterator[Finding]:
     """What the app both emits and handles comes back only by a rule on the bus that it emits to."""
-    scheme, _, bus = text_of(function.variable(EMIT_TO)).partition("?")[0].partition("://")
+    scheme, bus = scheme_and_location(function.variable(EMIT_TO))
     if scheme != "eventbridge" or not (own := sorted(app.emitted_types & app.handled_types)):
         return
     buses = [
@@ -63,9 +62,8 @@ def check_own_events(
     ]
     names = {text_of(it).rpartition("/")[2] for it in buses}
     if bus.rpartition("/")[2] not in names:
-        is_certain = not any(isinstance(it, Unknown) for it in buses)
         yield Finding(
-            "loss" if is_certain else "unchecked",
+            "unchecked" if first_unknown(buses) else "loss",
             function.name,
             f"it emits {', '.join(own)} to the bus {bus}, where no rule brings that back",
             "add a rule with that EventBusName",

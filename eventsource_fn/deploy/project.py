@@ -8,7 +8,7 @@ import sys
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta
@@ -17,7 +17,8 @@ from ..app.errors import ConfigurationError
 from ..app.manifest import Manifest
 from ..app.text import one_line
 
-PYTHON_VERSIONS = ("3.11", "3.12", "3.13", "3.14")
+_PythonVersion = Literal["3.11", "3.12", "3.13", "3.14"]
+PYTHON_VERSIONS = get_args(_PythonVersion)
 _THIS_PYTHON = f"3.{min(sys.version_info.minor, 14)}"
 _MOST_BYTES = 2**20
 
@@ -33,7 +34,7 @@ class Settings(
     triggers: list[str] = []
     memory: Annotated[int, Meta(ge=128, le=10_240)] = 512
     timeout: Annotated[int, Meta(ge=1)] | None = None
-    python_version: Literal["3.11", "3.12", "3.13", "3.14"] = _THIS_PYTHON  # type: ignore[assignment]
+    python_version: _PythonVersion = _THIS_PYTHON  # type: ignore[assignment]
     arch: Literal["x86_64", "arm64"] = "x86_64"
     variables: dict[Annotated[str, Meta(pattern=r"^[A-Za-z]\w+$")], str | int | float | bool] = {}
     permissions: list[Permission] = []

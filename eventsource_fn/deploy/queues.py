@@ -1,4 +1,4 @@
-"""The settings of an SQS trigger and its queue."""
+"""The settings of a template's SQS queues."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ..runtimes.aws import PARTIAL_BATCH, partial_sources
 from .findings import UnresolvedError, known, number
 from .template import Link, Template, Unknown, dig, listed, text_of
 from .triggers import Trigger
@@ -28,8 +27,7 @@ class Queue:
     def lets_send(self, service: str) -> bool:
         """Conditions on the sender are not looked at."""
         template = self._template
-        kinds = "AWS::SQS::QueuePolicy", "AWS::SQS::QueueInlinePolicy"
-        for name in (it for kind in kinds for it in template.names_of(kind)):
+        for name in template.names_of("AWS::SQS::QueuePolicy", "AWS::SQS::QueueInlinePolicy"):
             policy = template.with_resource_on(name).properties(name)
             queues = listed(known(policy.get("Queues") or policy.get("Queue"), "a policy's queue"))
             if any(self.name in text_of(known(it, "a policy's queue")) for it in queues):
@@ -41,7 +39,7 @@ class Queue:
         return False
 
     @property
-    def has_the_key_of_aws(self) -> bool:
+    def uses_the_aws_managed_key(self) -> bool:
         return self._properties.get("KmsMasterKeyId") == "alias/aws/sqs"
 
     @property
@@ -86,17 +84,3 @@ def _allows_sending(statement: Any, service: str) -> bool:
 
 def queue_of(trigger: Trigger) -> Queue:
     return Queue(trigger.function.template, dig(trigger.properties, "Queue"))
-
-
-def declared_partial(trigger: Trigger) -> frozenset[str]:
-    return partial_sources(
-        text_of(known(trigger.function.variable(PARTIAL_BATCH), PARTIAL_BATCH) or "")
-    )
-
-
-def reports_failures(trigger: Trigger) -> bool:
-    what = "FunctionResponseTypes"
-    types = known(dig(trigger.properties, what), what)
-    return isinstance(types, list) and "ReportBatchItemFailures" in [
-        known(it, what) for it in types
-    ]

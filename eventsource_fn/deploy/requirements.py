@@ -11,6 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from ..app.errors import ConfigurationError
+from ..app.variables import PREFIX
 from .project import Project, read_pyproject
 
 OURS = "eventsource-fn"
@@ -37,7 +38,7 @@ def declared(project: Project, root: Path) -> tuple[list[str], set[str]]:
             extras |= requirement.extras
         elif requirement or not re.search(r"eventsource[-_]fn|^(-e\s*)?\.$", line):
             lines.append(line)
-    urls = [v for k, v in project.settings.environment.items() if k.startswith("EVENTSOURCE_FN_")]
+    urls = [v for k, v in project.settings.environment.items() if k.startswith(PREFIX)]
     for schemes, extra in _EXTRAS_BY_SCHEME.items():
         extras |= {extra for url in urls if re.match(f"({schemes})[a-z+]*://", url)}
     return lines, extras

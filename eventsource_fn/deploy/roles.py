@@ -14,24 +14,33 @@ from ..runtimes.host import DEAD_LETTERS, EMIT_TO
 from ..stores import VARIABLE as DEDUPE_STORE
 from .findings import Finding
 from .functions import Function
-from .template import Link, Unknown, dig, listed, text_of
+from .template import (
+    Link,
+    Unknown,
+    dig,
+    first_unknown,
+    last_name,
+    listed,
+    scheme_and_location,
+    text_of,
+)
 
-# By a URL's scheme: the type and the naming key of its resource, what is called, and what is only
-# tried, to find a wrong name early.
-_CALLS = {
-    "sqs": ("AWS::SQS::Queue", "QueueName", ["sqs:SendMessage"], ["sqs:GetQueueUrl"]),
-    "sns": ("AWS::SNS::Topic", "TopicName", ["sns:Publish"], []),
-    "eventbridge": (
-        "AWS::Events::EventBus",
-        "Name",
-        ["events:PutEvents"],
-        ["events:DescribeEventBus"],
+
+class _Service(msgspec.Struct, frozen=True):
+    resource_type: str = ""
+    name_key: str = ""
+    calls: list[str] = []
+    probes: list[str] = []  # only tried, to find a wrong name early
+
+
+_SERVICES = {  # by a URL's scheme
+    "sqs": _Service("AWS::SQS::Queue", "QueueName", ["sqs:SendMessage"], ["sqs:GetQueueUrl"]),
+    "sns": _Service("AWS::SNS::Topic", "TopicName", ["sns:Publish"]),
+    "eventbridge": _Service(
+        "AWS::Events::EventBus", "Name", ["events:PutEvents"], ["events:DescribeEventBus"]
     ),
-    "dynamodb": (
-        "AWS::DynamoDB::Table",
-        "TableName",
-        ["dynamodb:DeleteItem", "dynamodb:PutItem"],
-        [],
+    "dynamodb": _Service(
+        "AWS::DynamoDB::Table", "TableName", ["dynamodb:DeleteItem", "dynamodb:PutItem"]
     ),
 }
 # Those of SAM's policy templates that allow any of the above.
@@ -60,24 +69,24 @@ class _Grant(msgspec.Struct, frozen=True):
     is_denial: bool = False
 
 
-def actions_for(scheme: str, *, with_probes: bool) -> list[str]:
-    _, _, calls, probes = _CALLS.get(scheme, ("", "", [], []))
-    return sorted(calls + probes * with_probes)
+def actions_for(scheme: str) -> list[str]:
+    service = _SERVICES.get(scheme, _Service())
+    return sorted(service.calls + service.probes)
 
 
 def check_role(app: Manifest, function: Function) -> Iterator[Finding]:
     used = [DEAD_LETTERS] + [EMIT_TO] * app.may_emit + [DEDUPE_STORE] * bool(app.dedupe_handlers)
     grants = list(_grants(function))
     for variable in used:
-        scheme, _, location = text_of(function.variable(variable)).partition("://")
-        location = location.partition("?")[0]
-        kind, key, actions, _ = _CALLS.get(scheme, ("", "", [], []))
-        names = {function.template.find(kind, location, key), re.split("[:/]", location)[-1]}
-        for action in actions:
+        scheme, location = scheme_and_location(function.variable(variable))
+        service = _SERVICES.get(scheme, _Service())
+        resource = function.template.find(service.resource_type, location, service.name_key)
+        names = {resource, last_name(location)}
+        for action in service.calls:
             found = [it for it in grants if isinstance(it, _Grant) and _covers(it, action, names)]
             if found and not any(each.is_denial for each in found):
                 continue
-            unknown = next((each for each in grants if isinstance(each, Unknown)), None)
+            unknown = first_unknown(grants)
             fix = f"allow {action} on {location}"
             if unknown and not found:
                 problem = f"only {unknown.why} could allow {action}, which {variable} needs"
@@ -89,7 +98,7 @@ def check_role(app: Manifest, function: Function) -> Iterator[Finding]:
 
 def _covers(grant: _Grant, action: str, names: set[str | None]) -> bool:
     def is_ours(resource: Any) -> bool:
-        last = re.split("[:/]", text_of(resource))[-1]
+        last = last_name(resource)
         return isinstance(resource, Unknown) or any(fnmatchcase(it, last) for it in names if it)
 
     is_named = any(fnmatchcase(action.lower(), text_of(it).lower()) for it in grant.actions)
@@ -112,13 +121,10 @@ def _grants(function: Function) -> Iterator[_Grant | Unknown]:
     elif isinstance(role, Link) and template.type_of(role.resource) == "AWS::IAM::Role":
         properties = template.properties(role.resource)
         policies = listed(properties.get("Policies")) + listed(properties.get("ManagedPolicyArns"))
-        for name in (
-            it for kind in _ATTACHED for it in template.names_of(kind) if template.is_on(it)
-        ):
+        for name in filter(template.is_on, template.names_of(*_ATTACHED)):
             attached = template.properties(name)
-            policies += [attached] * (
-                role in listed(attached.get("Roles") or attached.get("RoleName"))
-            )
+            if role in listed(attached.get("Roles") or attached.get("RoleName")):
+                policies.append(attached)
         for policy in policies:
             yield from _of_policy(function, policy)
     else:

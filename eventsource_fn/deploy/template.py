@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -48,8 +48,8 @@ class Template:
         self._resources = {name: it for name, it in everything.items() if name not in self.macros}
         self._conditions: dict[str, Any] = {}
 
-    def names_of(self, kind: str) -> list[str]:
-        return [name for name in self._resources if self.type_of(name) == kind]
+    def names_of(self, *kinds: str) -> list[str]:
+        return [name for kind in kinds for name in self._resources if self.type_of(name) == kind]
 
     def metadata(self, name: str) -> Any:
         return self._resources[name].get("Metadata")
@@ -70,7 +70,7 @@ class Template:
 
     def find(self, kind: str, reference: Any, name_key: str) -> str | None:
         """The resource of this kind that a link, a name or an ARN stands for."""
-        wanted = re.split("[:/]", text_of(reference))[-1]
+        wanted = last_name(reference)
         return next(
             (it for it in self.names_of(kind) if wanted in (it, self.properties(it).get(name_key))),
             None,
@@ -144,7 +144,7 @@ class Template:
         return self._compute(function, self.resolve(argument))
 
     def _compute(self, function: str, values: Any) -> Any:
-        if unknown := next((each for each in _flat(values) if isinstance(each, Unknown)), None):
+        if unknown := first_unknown(_flat(values)):
             return unknown
         match function, values:
             case "Equals", [left, right]:
@@ -201,7 +201,7 @@ class Template:
             name.replace("::", "-") if name.startswith("AWS::") else value
             for name, value in zip(parts[1::2], values, strict=True)
         ]
-        if unknown := next((each for each in values if isinstance(each, Unknown)), None):
+        if unknown := first_unknown(values):
             return unknown
         parts[1::2] = map(self._spelled, values)
         return "".join(parts)
@@ -211,6 +211,20 @@ def text_of(value: Any) -> str:
     if isinstance(value, Link):
         return value.resource
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def last_name(value: Any) -> str:
+    """Of an ARN or a URL; or a plain name itself."""
+    return re.split("[:/]", text_of(value))[-1]
+
+
+def scheme_and_location(url: Any) -> tuple[str, str]:
+    scheme, _, rest = text_of(url).partition("://")
+    return scheme, rest.partition("?")[0]
+
+
+def first_unknown(values: Iterable[Any]) -> Unknown | None:
+    return next((each for each in values if isinstance(each, Unknown)), None)
 
 
 def dig(value: Any, *path: str) -> Any:

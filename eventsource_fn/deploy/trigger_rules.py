@@ -10,7 +10,7 @@ from ..runtimes.aws import PARTIAL_BATCH
 from ..runtimes.host import DEAD_LETTERS
 from .findings import Finding, known, number
 from .functions import LATEST
-from .queues import Queue, declared_partial, queue_of, reports_failures
+from .queues import Queue, queue_of
 from .template import dig, text_of
 from .triggers import Trigger
 
@@ -32,12 +32,12 @@ def _input(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
 
 def _partial_responses(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     try:
-        declared = declared_partial(trigger)
+        declared = trigger.declared_partial()
     except ConfigurationError as error:
         yield Finding("loss", trigger.function.name, "the function cannot start", str(error))
         return
     kinds = {"kinesis", "dynamodb"} if trigger.kind == "stream" else {trigger.kind}
-    if (named := sorted(kinds & declared)) and not reports_failures(trigger):
+    if (named := sorted(kinds & declared)) and not trigger.reports_failures():
         yield Finding(
             "loss",
             trigger.name,
@@ -83,8 +83,7 @@ def _redrive(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
 def _visibility(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     queue = queue_of(trigger)
     timeout = trigger.function.timeout
-    window = "MaximumBatchingWindowInSeconds"
-    needed = 6 * timeout + number(dig(trigger.properties, window), window, 0)
+    needed = 6 * timeout + trigger.number("MaximumBatchingWindowInSeconds", 0)
     if queue.visibility < needed:
         yield Finding(
             "loss",
@@ -96,7 +95,7 @@ def _visibility(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
 
 
 def _on_failure(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
-    is_direct = not trigger.via_queue and not _is_own_queue(trigger)
+    is_direct = not trigger.via_queue and not _has_a_queue_of_sams(trigger)
     if is_direct and not known(trigger.function.on_failure(trigger.qualifier), "its destination"):
         it = "it" if trigger.qualifier == LATEST else f"it as {trigger.qualifier}"
         yield Finding(
@@ -110,14 +109,14 @@ def _on_failure(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
 
 def _undeliverable(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     setting = "RedrivePolicy" if trigger.kind == "sns" else "DeadLetterConfig"
-    if _is_own_queue(trigger):
+    if _has_a_queue_of_sams(trigger):
         yield Finding(
             "loss",
             trigger.name,
             "SqsSubscription makes a queue with no redrive policy, where failing messages expire",
             "write out the queue, its DLQ, the subscription and an SQS event",
         )
-    elif not known(dig(trigger.properties, setting), setting):
+    elif not trigger.setting(setting):
         yield Finding(
             "loss",
             trigger.name,
@@ -126,12 +125,12 @@ def _undeliverable(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
         )
 
 
-def _is_own_queue(trigger: Trigger) -> bool:
+def _has_a_queue_of_sams(trigger: Trigger) -> bool:
     return not trigger.via_queue and bool(dig(trigger.properties, "SqsSubscription"))
 
 
 def _starting_position(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
-    if known(dig(trigger.properties, "StartingPosition"), "StartingPosition") == "LATEST":
+    if trigger.setting("StartingPosition") == "LATEST":
         yield Finding(
             "loss",
             trigger.name,
@@ -148,12 +147,9 @@ def _expiry(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
         problem = "it has no on-failure destination, so a failing record is discarded in the end"
         yield Finding("loss", trigger.name, problem, fix)
         return
-    limits = ("MaximumRetryAttempts", "MaximumRecordAgeInSeconds")
     # With a destination, Kafka's mapping stops after ten retries by itself.
-    defaults = (10 if trigger.kind == "kafka" else -1, -1)
-    if all(
-        number(dig(trigger.properties, k), k, d) < 0 for k, d in zip(limits, defaults, strict=True)
-    ):
+    retries = trigger.number("MaximumRetryAttempts", 10 if trigger.kind == "kafka" else -1)
+    if retries < 0 and trigger.number("MaximumRecordAgeInSeconds", -1) < 0:
         problem = "it retries without limit, so records behind a failing one expire unhandled"
         yield Finding("loss", trigger.name, problem, fix)
     target = known(dig(failure, "Type") or destination, "its destination")
@@ -186,7 +182,7 @@ def _filters(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
 
 def _switched_off(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     for key, off in (("Enabled", "false"), ("State", "DISABLED")):
-        if text_of(known(dig(trigger.properties, key), key)) == off:
+        if text_of(trigger.setting(key)) == off:
             problem = f"it has {key}: {off}, so its events are dropped, or expire unread"
             yield Finding("loss", trigger.name, problem, f"remove {key}")
 
@@ -203,7 +199,7 @@ def _may_send(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
         problem = f"no policy of {queue.name} lets {service} send to it, so nothing arrives"
         fix = "add an AWS::SQS::QueuePolicy that does, unless another stack has one"
         yield Finding("unchecked", trigger.name, problem, fix)
-    if queue.has_the_key_of_aws:
+    if queue.uses_the_aws_managed_key:
         problem = f"{service} cannot use the key alias/aws/sqs, so nothing arrives"
         yield Finding("loss", queue.name, problem, "use SqsManagedSseEnabled, or your own key")
 
@@ -216,13 +212,13 @@ def _not_known(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
 _MAPPED: list[Rule] = [_switched_off, _filters]
 _STREAM: list[Rule] = [_partial_responses, _starting_position, _expiry, _windows, *_MAPPED]
 _PUSHED: list[Rule] = [_on_failure, _undeliverable, _may_send]
-_ONLY_INVOKED: list[Rule] = [_on_failure]
 RULES: dict[str, list[Rule]] = {
     "sqs": [_partial_responses, _redrive, _visibility, *_MAPPED],
     **dict.fromkeys(("kinesis", "dynamodb", "kafka", "stream"), _STREAM),
     **dict.fromkeys(("sns", "schedule"), _PUSHED),
     "rule": [*_PUSHED, _input, _switched_off],
-    **dict.fromkeys(("s3", "permission"), _ONLY_INVOKED),
+    "s3": [_on_failure],
+    "permission": [_on_failure],
     "mq": [_broker_dead_letters, *_MAPPED],
     "other": [_not_known],
 }

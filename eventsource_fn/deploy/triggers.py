@@ -7,8 +7,10 @@ from typing import Any
 
 import msgspec
 
-from .functions import LATEST, Function
-from .template import Link, Template, Unknown, dig, listed
+from ..runtimes.aws import PARTIAL_BATCH, partial_sources
+from .findings import known, number
+from .functions import INVOKE_CONFIG, LATEST, Function
+from .template import Link, Template, Unknown, dig, listed, text_of
 
 _SAM_EVENTS = {
     "SQS": "sqs",
@@ -32,12 +34,8 @@ _NO_CALLERS = tuple(
     f"AWS::{name}"
     for name in (
         *("CloudWatch::", "CodeDeploy::", "IAM::", "ApplicationAutoScaling::", "SSM::Parameter"),
-        *(
-            "Logs::LogGroup",
-            "Logs::MetricFilter",
-            "Lambda::Permission",
-            "Lambda::EventSourceMapping",
-        ),
+        *("Logs::LogGroup", "Logs::MetricFilter"),
+        *("Lambda::Permission", "Lambda::EventSourceMapping"),
         *("SQS::QueuePolicy", "SNS::TopicPolicy", "S3::BucketPolicy", "Serverless::Connector"),
     )
 )
@@ -54,6 +52,24 @@ class Trigger(msgspec.Struct):
     is_scheduler: bool = False  # EventBridge Scheduler, rather than a scheduled rule
     via_queue: bool = False  # it sends to a queue that the function reads
     qualifier: str = LATEST  # the alias or version that it invokes
+
+    def setting(self, key: str) -> Any:
+        """Raises `UnresolvedError` if only a deployment knows it."""
+        return known(dig(self.properties, key), key)
+
+    def number(self, key: str, default: int) -> int:
+        return number(dig(self.properties, key), key, default)
+
+    def reports_failures(self) -> bool:
+        key = "FunctionResponseTypes"
+        if not isinstance(types := self.setting(key), list):
+            return False
+        return "ReportBatchItemFailures" in [known(it, key) for it in types]
+
+    def declared_partial(self) -> frozenset[str]:
+        """The kinds of source to which its function gives partial responses."""
+        value = known(self.function.variable(PARTIAL_BATCH), PARTIAL_BATCH)
+        return partial_sources(text_of(value or ""))
 
 
 def triggers_of(function: Function) -> list[Trigger]:
@@ -109,7 +125,7 @@ def _others(function: Function, understood: set[str]) -> list[Trigger]:
 
 def _configures(template: Template, name: str, function: Function) -> bool:
     """Another function's destination invokes this one, but its own does not."""
-    is_a_config = template.type_of(name) == "AWS::Lambda::EventInvokeConfig"
+    is_a_config = template.type_of(name) == INVOKE_CONFIG
     return is_a_config and bool(
         function.qualifier_in(template.properties(name).get("FunctionName"))
     )

@@ -12,7 +12,7 @@ from ..stores import SCHEMES as STORE_SCHEMES
 from ..stores import VARIABLE as DEDUPE_STORE
 from .findings import Finding, known
 from .functions import Function
-from .template import QUEUE_URL, dig, listed, text_of
+from .template import QUEUE_URL, dig, listed, scheme_and_location, text_of
 
 URL_SCHEMES = {
     DEAD_LETTERS: DEAD_LETTER_SCHEMES,
@@ -54,7 +54,7 @@ def check_spelling(function: Function) -> Iterator[Finding]:
 
 
 def _check_table(function: Function, url: str) -> Iterator[Finding]:
-    template, location = function.template, url.partition("://")[2].partition("?")[0]
+    template, location = function.template, scheme_and_location(url)[1]
     kinds = ("DynamoDB::Table", "DynamoDB::GlobalTable", "Serverless::SimpleTable")
     for table in filter(None, (template.find(f"AWS::{it}", location, "TableName") for it in kinds)):
         properties = template.properties(table)

@@ -318,7 +318,7 @@ class Plan:
         for name in (DEAD_LETTERS, EMIT_TO, DEDUPE_STORE):
             url = self.variables.get(name, "")
             scheme, _, location = (url.before if isinstance(url, Own) else url).partition("://")
-            if actions := actions_for(scheme, with_probes=True):
+            if actions := actions_for(scheme):
                 found.append(
                     (
                         actions,

@@ -5,7 +5,6 @@ from __future__ import annotations
 from ...app.errors import ConfigurationError
 from ..findings import UnresolvedError
 from ..functions import Function
-from ..queues import declared_partial
 from ..triggers import triggers_of
 from .invocations import InvocationPlayer
 from .player import Player
@@ -35,7 +34,7 @@ def player_for(functions: list[Function], wanted: str | None) -> Player:
     if len(owners := dict.fromkeys(it.function.name for it in chosen)) > 1:
         raise ConfigurationError(f"choose one of {', '.join(owners)} with --function")
     try:
-        declared_partial(chosen[0])
+        chosen[0].declared_partial()
         return _PLAYERS[chosen[0].kind](chosen[0])
     except UnresolvedError as error:
         raise ConfigurationError(

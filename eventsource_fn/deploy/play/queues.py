@@ -13,10 +13,9 @@ import msgspec
 from ...brokers.aws import wire
 from ...codec.encoding import Message
 from ...engine.values import DONE
-from ..findings import number
 from ..payloads import sqs_record
-from ..queues import queue_of, reports_failures
-from ..template import Unknown, dig, text_of
+from ..queues import queue_of
+from ..template import Unknown, text_of
 from ..triggers import Trigger
 from .player import TRIES_UNTIL_EXPIRY, Player
 
@@ -38,8 +37,8 @@ class QueuePlayer(Player):
         super().__init__(trigger)
         queue = queue_of(trigger)
         self._queue, self.is_ordered, self._visibility = queue.name, queue.is_fifo, queue.visibility
-        self._batch_size = max(number(dig(trigger.properties, "BatchSize"), "BatchSize", 10), 1)
-        self._reads_partial = reports_failures(trigger)
+        self._batch_size = max(trigger.number("BatchSize", 10), 1)
+        self._reads_partial = trigger.reports_failures()
         if target := queue.redrive_target:
             self.dlq = "the DLQ" if isinstance(target, Unknown) else text_of(target)
         self._max_receives = queue.max_receives if target else TRIES_UNTIL_EXPIRY

@@ -13,9 +13,8 @@ import msgspec
 from ...app.errors import ConfigurationError
 from ...codec.encoding import Message
 from ...engine.values import DONE
-from ..findings import known, number
+from ..findings import known
 from ..payloads import Payload, dynamodb_record, kinesis_record
-from ..queues import reports_failures
 from ..template import dig, text_of
 from ..triggers import Trigger
 from .player import TRIES_UNTIL_EXPIRY, Player
@@ -32,12 +31,12 @@ class StreamPlayer(Player):
         super().__init__(trigger)
         own = trigger.properties
         self.service = "Kinesis" if trigger.kind == "kinesis" else "DynamoDB Streams"
-        self._batch_size = max(number(dig(own, "BatchSize"), "BatchSize", 100), 1)
-        self._reads_partial = reports_failures(trigger)
+        self._batch_size = max(trigger.number("BatchSize", 100), 1)
+        self._reads_partial = trigger.reports_failures()
         self._bisects = (
             text_of(known(dig(own, "BisectBatchOnFunctionError"), "its bisecting")) == "true"
         )
-        self._retries = number(dig(own, "MaximumRetryAttempts"), "MaximumRetryAttempts", -1)
+        self._retries = trigger.number("MaximumRetryAttempts", -1)
         failure = known(dig(own, "DestinationConfig", "OnFailure"), "its destination")
         destination = known(dig(failure, "Destination"), "its destination")
         self.dlq = text_of(destination) if destination else None
