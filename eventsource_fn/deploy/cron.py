@@ -1,4 +1,4 @@
-"""Between five-field cron and AWS's dialect, where Sunday is 1 and one day field is `?`."""
+"""Five-field cron in the platforms' dialects. In AWS's, Sunday is 1 and one day field is `?`."""
 
 from __future__ import annotations
 
@@ -45,6 +45,17 @@ def from_aws(expression: str) -> CronFields | None:
         return Schedule(cron, "UTC").fields()
     except ConfigurationError:
         return None
+
+
+def plain_cron(job: str, schedule: Schedule, platform: str) -> str:
+    """For a scheduler with no `L`, `#` or Sunday as 7."""
+    fields = schedule.fields()
+    is_both = len(fields.days) < 31 and len(fields.weekdays) < 7 and not fields.either_day
+    if not fields.is_plain or is_both:
+        raise ConfigurationError(f"{platform} has no form for '{schedule.cron}', the cron of {job}")
+    parts = (fields.minutes, fields.hours, fields.days, fields.months, fields.weekdays)
+    spans = zip(parts, (60, 24, 31, 12, 7), strict=True)
+    return " ".join("*" if len(it) == n else ",".join(map(str, sorted(it))) for it, n in spans)
 
 
 def _field(values: Iterable[int], first: int, last: int) -> str:

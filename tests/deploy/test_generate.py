@@ -31,7 +31,7 @@ from tests.support import ROOT
 from tests.support.buses import SqsBus, unique
 from tests.support.command import cli, one_error_line
 from tests.support.orders import Order, Shipped, order
-from tests.support.projects import AWKWARD, NEW, project_of, random_app, random_project
+from tests.support.projects import AWKWARD, EXISTING, NEW, project_of, random_app, random_project
 from tests.support.shims import Azure
 from tests.support.tools import node, run, sam, terraform
 
@@ -85,6 +85,11 @@ def test_any_apps_template_passes_cfn_lint_and_check_and_loses_nothing(seed, tmp
             player.start(app, lambda _, outcome, seen=outcomes: seen.update([outcome]), 0)
             player.run(wrap(json.dumps(each).encode()) for each in bodies)
             assert outcomes["acked"] + outcomes["dead_lettered"] == len(bodies), outcomes
+
+
+def test_the_mapping_of_an_existing_stream_keeps_its_id(tmp_path):
+    files = generate(project_of(busy_app(), triggers=EXISTING[3:4]), tmp_path, "sam")
+    assert "Kinesis9d70eaMapping:" in files["template.yaml"]
 
 
 def busy_app():

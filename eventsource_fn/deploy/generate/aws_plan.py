@@ -20,7 +20,7 @@ from ..jobs import tick_input
 from ..patterns import S3_TYPES, bus_types
 from ..project import Project, slug_of, unique_names
 from ..roles import actions_for
-from .text import Trigger, triggers_in
+from .wanted_triggers import WantedTrigger, triggers_in
 
 DLQ_RETENTION, QUEUE_RETENTION = 14 * 86_400, 7 * 86_400
 STREAM_RETRIES = 10
@@ -67,7 +67,7 @@ _PATTERN_BYTES = 1_800  # EventBridge takes 2,048.
 class Own(msgspec.Struct, frozen=True):
     """An attribute of a resource that the stack makes, with any text around it."""
 
-    resource: str  # a key of `Plan.made`, or "stack" for the stack's own name
+    resource: str  # one of `Plan.made`, or "stack" for the stack's own name
     attribute: str = "arn"  # or "name", or "stream"
     before: str = ""
     after: str = ""
@@ -129,9 +129,9 @@ class Plan:
         self.visibility = 6 * self.timeout
         self.is_fifo = self._app.ordered
         self.max_receives = self._max_receives()
-        self.made = dict.fromkeys(("function", "queue", "dlq"), "core")  # each one's kind
+        self.made = ["function", "queue", "dlq"]
         # Only a standard queue can take what Lambda, SNS or EventBridge could not deliver.
-        self.undelivered = self._make("undelivered", "undelivered") if self.is_fifo else Own("dlq")
+        self.undelivered = self._make("undelivered") if self.is_fifo else Own("dlq")
         self.mappings = {"queue": Mapping("sqs", Own("queue"))}
         self.rules: dict[str, Rule] = {}
         self.topics: dict[str, Value] = {}
@@ -183,7 +183,7 @@ class Plan:
         """For the queue and the DLQ alike, which only our own rules and topics may send to."""
         rules: list[Value] = [Own(f"{label}_rule") for label in self.rules]
         statements = [
-            _allowing(
+            _allowing_services(
                 [f"{service}.amazonaws.com"],
                 "sqs:SendMessage",
                 "*",
@@ -193,15 +193,15 @@ class Plan:
             for service, arns in (("events", rules), ("sns", list(self.topics.values())))
             if arns
         ]
-        return {"Version": "2012-10-17", "Statement": statements}
+        return policy_document(statements)
 
     def alarm_policy(self, account: object) -> dict[str, Any]:
         services = ["cloudwatch.amazonaws.com", "s3.amazonaws.com"]
         condition = {"aws:SourceAccount": account}
-        statement = _allowing(
+        statement = _allowing_services(
             services, "sns:Publish", Own("alarm_topic"), "StringEquals", condition
         )
-        return {"Version": "2012-10-17", "Statement": [statement]}
+        return policy_document([statement])
 
     def _max_receives(self) -> int:
         """Above the app's attempts, with room for the deliveries that an outage takes."""
@@ -216,11 +216,12 @@ class Plan:
         for_outage = min(policy.outage_limit, QUEUE_RETENTION / 2) / self.visibility
         return min(attempts + math.ceil(for_outage) + 1, 1000)
 
-    def _make(self, resource: str, kind: str) -> Own:
-        self.made[resource] = kind
-        return Own(resource)
+    def _make(self, resource: str, attribute: str = "arn", before: str = "") -> Own:
+        if resource not in self.made:
+            self.made.append(resource)
+        return Own(resource, attribute, before)
 
-    def _add(self, trigger: Trigger) -> None:
+    def _add(self, trigger: WantedTrigger) -> None:
         kind, arn = trigger.kind, trigger.resource
         if (arn or kind in ("msk", "mq")) and not re.fullmatch(rf"arn:[\w-]+:{_ARNS[kind]}", arn):
             what = {"dynamodb": "table's stream", "sns": "standard topic"}.get(kind, "resource")
@@ -232,17 +233,19 @@ class Plan:
                 "ordered=True needs a FIFO queue, which a standard SNS topic cannot feed"
             )
         # A name that does not depend on the others, so that adding a trigger replaces no mapping.
-        label = f"{kind}_{derived_id(repr(trigger))[:6]}" if arn else kind
+        # Any change to this text would replace the mappings of every deployed stack.
+        text = f"Trigger(kind={kind!r}, resource={arn!r}, options={trigger.options!r})"
+        label = f"{kind}_{derived_id(text)[:6]}" if arn else kind
         if kind == "eventbridge":
-            self._buses.append(arn or self._make("bus", "bus"))
+            self._buses.append(arn or self._make("bus"))
         elif kind == "sns":
-            self.topics[label] = arn or self._make("topic", "topic")
+            self.topics[label] = arn or self._make("topic")
         elif kind == "s3":
             self._add_bucket(label, arn)
         elif kind == "kinesis":
-            self.mappings[label] = Mapping(kind, arn or self._make("stream", "stream"))
+            self.mappings[label] = Mapping(kind, arn or self._make("stream"))
         elif kind == "dynamodb":
-            source = arn or Own(self._make("table", "table").resource, "stream")
+            source = arn or self._make("table", "stream")
             self.mappings[label] = Mapping(kind, source)
         elif kind == "msk":
             self.mappings[label] = Mapping(kind, arn, {"topic": "events.stream"} | trigger.options)
@@ -256,7 +259,7 @@ class Plan:
         elif arn:
             self.mappings[label] = Mapping(kind, arn)
         if any(each.is_stream for each in self.mappings.values()):
-            self._make("failed_batches", "failed_batches")
+            self._make("failed_batches")
 
     def _add_bucket(self, label: str, arn: str) -> None:
         """Through EventBridge, the one way that works for an existing bucket too."""
@@ -266,7 +269,7 @@ class Plan:
             raise ConfigurationError(
                 "the trigger s3 needs a handler of S3ObjectCreated or S3ObjectRemoved"
             )
-        name = arn.rpartition(":")[2] or Own(self._make("bucket", "bucket").resource, "name")
+        name = arn.rpartition(":")[2] or self._make("bucket", "name")
         pattern = {
             "source": ["aws.s3"],
             "detail-type": types,
@@ -286,14 +289,14 @@ class Plan:
             DEAD_LETTERS: Own("dlq", "name", "sqs://"),
         }
         if self._app.may_emit and EMIT_TO not in theirs:
-            self._buses = self._buses or [self._make("bus", "bus")]
+            self._buses = self._buses or [self._make("bus")]
             bus = self._buses[0]
             is_own = isinstance(bus, Own)
             ours[EMIT_TO] = (
                 Own("bus", "name", "eventbridge://") if is_own else f"eventbridge://{bus}"
             )
         if self._app.dedupe_handlers and DEDUPE_STORE not in theirs:
-            ours[DEDUPE_STORE] = Own(self._make("dedupe", "dedupe").resource, "name", "dynamodb://")
+            ours[DEDUPE_STORE] = self._make("dedupe", "name", "dynamodb://")
         return ours | theirs
 
     def _add_rules(self) -> None:
@@ -319,12 +322,8 @@ class Plan:
             url = self.variables.get(name, "")
             scheme, _, location = (url.before if isinstance(url, Own) else url).partition("://")
             if actions := actions_for(scheme):
-                found.append(
-                    (
-                        actions,
-                        [Own(url.resource) if isinstance(url, Own) else _arn_in(scheme, location)],
-                    )
-                )
+                arn = Own(url.resource) if isinstance(url, Own) else _arn_in(scheme, location)
+                found.append((actions, [arn]))
         for mapping in self.mappings.values():
             actions, resources = _POLLING[mapping.kind].split(), [mapping.source]
             if mapping.kind == "sqs":
@@ -354,7 +353,16 @@ class Plan:
         return Job(expression, schedule.timezone, tick_input(name))
 
 
-def _allowing(
+def policy_document(statements: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"Version": "2012-10-17", "Statement": statements}
+
+
+def allowing(grants: list[Any]) -> list[dict[str, Any]]:
+    """A statement for each pair of actions and resources."""
+    return [{"Effect": "Allow", "Action": a, "Resource": r} for a, r in grants]
+
+
+def _allowing_services(
     services: list[str], action: str, resource: Value, test: str, condition: dict[str, Any]
 ) -> dict[str, Any]:
     return {

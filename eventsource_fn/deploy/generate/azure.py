@@ -11,7 +11,8 @@ from ...runtimes.host import DEAD_LETTERS, EMIT_TO, TIMEOUT
 from ...stores import VARIABLE as DEDUPE_STORE
 from ..project import Project
 from ..requirements import requirements_file
-from .text import NOTICE, Trigger, comment, triggers_in
+from .text import NOTICE, comment
+from .wanted_triggers import WantedTrigger, triggers_in
 
 # The names of the application settings that hold each service's connection.
 _STORAGE, _SERVICE_BUS, _EVENT_HUBS = "AzureWebJobsStorage", "SERVICE_BUS", "EVENT_HUBS"
@@ -21,7 +22,7 @@ _OPTIONS = {"storagequeue": (), "servicebus": ("subscription",), "eventhubs": ()
 def files(project: Project, root: Path) -> dict[str, str]:
     triggers = triggers_in(project.settings.triggers, _OPTIONS, "azure")
     if not any(each.kind == "storagequeue" for each in triggers):
-        triggers.append(Trigger("storagequeue", "", {}))  # Dead letters are replayed to it.
+        triggers.append(WantedTrigger("storagequeue", "", {}))  # Dead letters are replayed to it.
     timeout = project.timeout_within(600, "Azure's consumption plan")
     return {
         "function_app.py": _function_app(project, triggers, timeout),
@@ -33,7 +34,7 @@ def source_files(project: Project, root: Path) -> dict[str, str]:
     return files(project, root) | {"requirements.txt": requirements_file(project, root, ["azure"])}
 
 
-def _function_app(project: Project, triggers: list[Trigger], timeout: int) -> str:
+def _function_app(project: Project, triggers: list[WantedTrigger], timeout: int) -> str:
     variables = {TIMEOUT: str(timeout)} | _urls(project, triggers) | project.settings.environment
     calls = [_call(project, each) for each in triggers]
     calls += ["azure.timers(functions, app)"] * bool(project.app.jobs)
@@ -51,25 +52,24 @@ def _function_app(project: Project, triggers: list[Trigger], timeout: int) -> st
     )
 
 
-def _urls(project: Project, triggers: list[Trigger]) -> dict[str, str]:
+def _urls(project: Project, triggers: list[WantedTrigger]) -> dict[str, str]:
     app = project.app
     names = {each.kind: each.resource or project.slug for each in reversed(triggers)}
-    queue = f"storagequeue://{_STORAGE}/{names.get('storagequeue', project.slug)}"
+    queue = f"storagequeue://{_STORAGE}/{names['storagequeue']}"
     urls = {DEAD_LETTERS: queue}  # They go to its poison queue, beside those of the host.
-    if app.may_emit:
-        said = app.emitted_types
+    if app.may_emit and "servicebus" in names:
+        sessions = "?sessions=true" * app.ordered
+        urls[EMIT_TO] = f"servicebus://{_SERVICE_BUS}/{names['servicebus']}{sessions}"
+    elif app.may_emit:
         # A queue has one reader, so what the app does not handle itself goes to another.
-        suffix = "-emitted" if said and said.isdisjoint(app.handled_types) else ""
-        bus = (
-            f"servicebus://{_SERVICE_BUS}/{names['servicebus']}" if "servicebus" in names else None
-        )
-        urls[EMIT_TO] = bus + "?sessions=true" * app.ordered if bus else queue + suffix
+        is_for_others = app.emitted_types and app.emitted_types.isdisjoint(app.handled_types)
+        urls[EMIT_TO] = f"{queue}-emitted" if is_for_others else queue
     if app.dedupe_handlers:
         urls[DEDUPE_STORE] = f"azuretable://{_STORAGE}/{project.slug.replace('-', '')}dedupe"
     return urls
 
 
-def _call(project: Project, trigger: Trigger) -> str:
+def _call(project: Project, trigger: WantedTrigger) -> str:
     name = trigger.resource or project.slug
     if trigger.kind == "storagequeue":
         return f"azure.storage_queue(functions, app, queue={name!r}, connection={_STORAGE!r})"

@@ -13,10 +13,11 @@ from ...app.errors import ConfigurationError
 from ...app.events import Tick, wire_name
 from ...runtimes.host import DEAD_LETTERS, EMIT_TO, TIMEOUT
 from ...stores import VARIABLE as DEDUPE_STORE
+from ..cron import plain_cron
 from ..project import Project, slug_of, unique_names
 from ..requirements import requirements_file
 from .hcl import Block, Expr, File, joined
-from .text import plain_cron, triggers_in
+from .wanted_triggers import triggers_in
 
 _PROJECT, _REGION, _NAME = Expr("var.project"), Expr("var.region"), Expr("var.name")
 _AFTER_APIS = [Expr("google_project_service.api")]
@@ -69,7 +70,7 @@ class _Module:
         self._add_alert()
 
     def _add(self, kind: str, label: str, why: str = "", /, **body: Any) -> None:
-        self.file.resource(f"google_{kind}", label, why, **body)
+        self.file.add("resource", f"google_{kind}", label, why=why, **body)
 
     def _add_project(self) -> None:
         file, text = self.file, Expr("string")
@@ -130,11 +131,9 @@ class _Module:
         )
         source = Block(bucket=bucket, object=Expr("google_storage_bucket_object.source.name"))
         self._add(
-            *(
-                "cloudfunctions2_function",
-                "function",
-                "Cloud Run's IAM lets only the subscription in.",
-            ),
+            "cloudfunctions2_function",
+            "function",
+            "Cloud Run's IAM lets only the subscription in.",
             name=_NAME,
             location=_REGION,
             depends_on=[Expr("google_project_iam_member.build")],

@@ -42,9 +42,6 @@ class File:
         title = " ".join([head, *map(_quoted, labels)])
         self._chunks.append((comment(why) if why else "") + f"{title} {_braces(body, '')}\n")
 
-    def resource(self, kind: str, label: str, /, why: str = "", **body: Any) -> None:
-        self.add("resource", kind, label, why=why, **body)
-
 
 def _braces(body: dict[str, Any], indent: str) -> str:
     inner, entries = indent + "  ", []

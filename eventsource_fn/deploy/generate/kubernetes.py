@@ -7,11 +7,13 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ...logs import FORMAT as LOG_FORMAT
 from ...runtimes.host import EMIT_TO
 from ...stores import VARIABLE as DEDUPE_STORE
+from ..cron import plain_cron
 from ..project import Project, slug_of, unique_names
 from ..requirements import declared, requirements_file
-from .text import NOTICE, comment, plain_cron, yaml_of
+from .text import NOTICE, comment, yaml_of
 
 _BROKER_EXTRAS = {"redis", "rabbitmq", "kafka", "aws", "gcp"}
 _CONTEXT = "build/image"
@@ -63,7 +65,7 @@ def _dockerfile(project: Project) -> str:
 
 def _container(project: Project, name: str, arguments: list[str], secrets: dict[str, str]) -> Any:
     settings = project.settings
-    plain = {"EVENTSOURCE_FN_LOG_FORMAT": "json"} | settings.environment
+    plain = {LOG_FORMAT: "json"} | settings.environment
     secrets |= {DEDUPE_STORE: "dedupe-store"} if project.app.dedupe_handlers else {}
     variables: list[dict[str, Any]] = [{"name": k, "value": _text(v)} for k, v in plain.items()]
     variables += [

@@ -9,7 +9,7 @@ from typing import Any
 from ..entry_points import GENERATED, LAMBDA_HANDLER
 from ..project import Entry, Project, Settings
 from . import reasons
-from .aws_plan import DLQ_RETENTION, QUEUE_RETENTION, STREAM_RETRIES, Mapping, Own, Plan
+from .aws_plan import DLQ_RETENTION, QUEUE_RETENTION, STREAM_RETRIES, Mapping, Own, Plan, allowing
 from .text import NOTICE, Tagged, comment, yaml_of
 
 MAKEFILE = "sam/Makefile"
@@ -119,7 +119,6 @@ class _Template:
             }
             for label, job in plan.jobs.items()
         }
-        statements = [{"Effect": "Allow", "Action": a, "Resource": r} for a, r in plan.statements]
         on_failure = {"Type": "SQS", "Destination": plan.undelivered}
         metadata = {"BuildMethod": "makefile", "WorkingDirectory": "."}
         self._add(
@@ -133,7 +132,7 @@ class _Template:
             Timeout=plan.timeout,
             Environment={"Variables": plan.variables},
             EventInvokeConfig={"DestinationConfig": {"OnFailure": on_failure}},
-            Policies=[{"Statement": statements}],
+            Policies=[{"Statement": allowing(plan.statements)}],
             Events=schedules or None,
         )
 
@@ -227,11 +226,9 @@ class _Template:
             }
             group = {"SqsParameters": {"MessageGroupId": label}} if plan.is_fifo else {}
             self._add(
-                *(
-                    f"{label}_rule",
-                    "Events::Rule",
-                    reasons.RULE if rule.bus else reasons.BUCKET_RULE,
-                ),
+                f"{label}_rule",
+                "Events::Rule",
+                reasons.RULE if rule.bus else reasons.BUCKET_RULE,
                 EventBusName=rule.bus,
                 EventPattern=rule.pattern,
                 Targets=[target | group],

@@ -8,7 +8,16 @@ from typing import Any
 from ..entry_points import LAMBDA_HANDLER
 from ..project import Project
 from . import reasons
-from .aws_plan import DLQ_RETENTION, QUEUE_RETENTION, STREAM_RETRIES, Mapping, Own, Plan
+from .aws_plan import (
+    DLQ_RETENTION,
+    QUEUE_RETENTION,
+    STREAM_RETRIES,
+    Mapping,
+    Own,
+    Plan,
+    allowing,
+    policy_document,
+)
 from .hcl import Block, Encoded, Expr, File, joined
 
 _NAME, _ARTIFACT = Expr("var.name"), Expr("var.artifact")
@@ -60,16 +69,14 @@ class _Module:
             )
 
     def _add(self, kind: str, label: str, why: str = "", /, **body: Any) -> None:
-        self.file.resource(f"aws_{kind}", label, why, **_value(body))
+        self.file.add("resource", f"aws_{kind}", label, why=why, **_value(body))
 
     def _add_role(self, label: str, service: str, statements: list[Any]) -> None:
         trust = {"Effect": "Allow", "Principal": {"Service": f"{service}.amazonaws.com"}}
-        assume = _policy([trust | {"Action": "sts:AssumeRole"}])
+        assume = Encoded(policy_document([trust | {"Action": "sts:AssumeRole"}]))
         self._add("iam_role", label, name_prefix=_named(""), assume_role_policy=assume)
-        allowed = [{"Effect": "Allow", "Action": a, "Resource": r} for a, r in statements]
-        self._add(
-            "iam_role_policy", label, role=Expr(f"aws_iam_role.{label}.id"), policy=_policy(allowed)
-        )
+        allowed = Encoded(policy_document(allowing(statements)))
+        self._add("iam_role_policy", label, role=Expr(f"aws_iam_role.{label}.id"), policy=allowed)
 
     def _add_function(self) -> None:
         plan, settings = self._plan, self._project.settings
@@ -118,11 +125,9 @@ class _Module:
             own["queues"] = [options["queue"]]
             own["source_access_configuration"] = Block(type="BASIC_AUTH", uri=options["secret"])
         self._add(
-            *(
-                "lambda_event_source_mapping",
-                label,
-                reasons.MAPPINGS.get(kind, "") * (label != "queue"),
-            ),
+            "lambda_event_source_mapping",
+            label,
+            reasons.MAPPINGS.get(kind, "") * (label != "queue"),
             function_name=Own("function"),
             event_source_arn=mapping.source,
             batch_size=mapping.batch_size,
@@ -197,11 +202,9 @@ class _Module:
         allowed = [Expr(f"aws_sqs_queue_policy.{each}") for each in queues]
         for label, rule in plan.rules.items():
             self._add(
-                *(
-                    "cloudwatch_event_rule",
-                    f"{label}_rule",
-                    reasons.RULE if rule.bus else reasons.BUCKET_RULE,
-                ),
+                "cloudwatch_event_rule",
+                f"{label}_rule",
+                reasons.RULE if rule.bus else reasons.BUCKET_RULE,
                 name=_named(label),
                 event_bus_name=rule.bus,
                 event_pattern=Encoded(rule.pattern),
@@ -289,10 +292,6 @@ class _Module:
 
 def _named(label: str) -> Expr:
     return joined(_NAME, f"-{label}")
-
-
-def _policy(statements: list[Any]) -> Encoded:
-    return Encoded({"Version": "2012-10-17", "Statement": statements})
 
 
 def _value(value: Any) -> Any:
