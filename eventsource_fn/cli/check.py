@@ -8,7 +8,7 @@ import click
 
 from ..app.text import one_line
 from . import options
-from .deploying import load_for_template
+from .loading import load_for_template
 from .terminal import Terminal
 
 _COLOURS = {"loss": "red", "unchecked": "yellow", "note": "blue"}

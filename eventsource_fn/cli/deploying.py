@@ -6,29 +6,24 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from msgspec.structs import replace
 
 from ..app.errors import ConfigurationError
 from ..app.text import one_line
-from ..application import App, manifest_of
+from ..application import manifest_of
 from ..deploy.generate import TARGETS
 from ..deploy.generate import generate as files_for
-from ..deploy.generate.text import NOTICE
-from ..deploy.project import PYTHON_VERSIONS, Entry, Project, Settings, read_settings
+from ..deploy.project import PYTHON_VERSIONS, Project, read_settings
 from . import options
-from .loading import find_app, supply_variables
+from .loading import entry_of, find_app, supply_variables
 
-if TYPE_CHECKING:
-    from ..deploy.template import Template
-
-_runtime = options.stack(
+_runtime_options = options.stack(
     click.option("--env", multiple=True, metavar="NAME=VALUE", help="A variable; repeatable."),
     click.option(
         "--python-version", type=click.Choice(PYTHON_VERSIONS), help="[default: this Python's]"
@@ -85,7 +80,7 @@ def init(folder: Path) -> None:
     metavar="[URL]",
     help="For kubernetes: scale on the backlog, as this Prometheus has it.",
 )
-@_runtime
+@_runtime_options
 def generate(
     reference: str,
     target: str,
@@ -114,12 +109,16 @@ def generate(
                 f"{'--check' if check else f'--target {target}'} needs --output PATH"
             )
         click.echo(text, nl=False)
-        for name, _ in filter(lambda it: not _is_current(Path(it[0]), it[1]), others):
-            click.echo(f"note: `sam build` also needs {name}, which --output writes", err=True)
+        for name, wanted in others:
+            if not _is_current(Path(name), wanted):
+                click.echo(f"note: `sam build` also needs {name}, which --output writes", err=True)
         return
     named = None if folder == output else output
     paths = {named or folder / first: text} | {folder / name: it for name, it in others}
-    _check(paths) if check else _write(paths, named)
+    if check:
+        _check(paths)
+    else:
+        _write(paths, named)
 
 
 @click.command()
@@ -131,7 +130,7 @@ def generate(
     default="lambda",
     show_default=True,
 )
-@_runtime
+@_runtime_options
 def build(reference: str, output: Path, target: str, **flags: Any) -> None:
     """Pack the project in this folder for deployment. On Lambda, the handler is handler.handler."""
     from ..deploy.artifact.contents import build as pack
@@ -162,33 +161,7 @@ def _project(reference: str, flags: dict[str, Any]) -> Project:
     supply_variables(settings.environment)
     with redirect_stdout(sys.stderr):  # What the app prints is no part of a generated file.
         module, name = find_app(reference)
-    return Project(manifest_of(getattr(module, name)), _entry_of(module, name), settings)
-
-
-def load_for_template(
-    reference: str, template: Template, chosen: Sequence[str]
-) -> tuple[App, Project]:
-    """With the variables that the template's functions would have."""
-    from ..deploy.functions import python_functions
-    from ..deploy.template import Unknown, text_of
-
-    for function in python_functions(template, chosen):
-        pairs = function.variables.items()
-        supply_variables({k: "" if isinstance(v, Unknown) else text_of(v) for k, v in pairs})
-    module, name = find_app(reference)
-    app = getattr(module, name)
-    return app, Project(manifest_of(app), _entry_of(module, name), Settings())
-
-
-def _entry_of(module: ModuleType, name: str) -> Entry:
-    path = Path(module.__file__ or "").resolve()
-    parts = module.__name__.split(".")
-    is_package = path.name == "__init__.py"
-    folder = path.parents[len(parts) - 1 + is_package]
-    dotted = ".".join(parts if is_package else [*parts[:-1], path.stem])
-    if "site-packages" in path.parts or not folder.is_relative_to(Path.cwd().resolve()):
-        return Entry("", dotted, name)  # It has to come as a dependency of the project's.
-    return Entry("/".join(folder.relative_to(Path.cwd().resolve()).parts), dotted, name)
+    return Project(manifest_of(getattr(module, name)), entry_of(module, name), settings)
 
 
 def _pair(text: str, flag: str, form: str) -> tuple[str, str]:
@@ -213,6 +186,8 @@ def _check(paths: dict[Path, str]) -> None:
 
 def _write(paths: dict[Path, str], named: Path | None) -> None:
     """Only our own files are replaced, and the one that is named, unless it is someone's work."""
+    from ..deploy.generate.text import NOTICE  # It imports PyYAML, which most commands do not need.
+
     with _writing():
         existing = [it for it in paths if it.is_file() and (it != named or _is_code(it))]
         ours = [path for path in existing if NOTICE.encode() in path.read_bytes()]

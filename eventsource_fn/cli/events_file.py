@@ -35,8 +35,8 @@ class EventsFile:
 
 
 @contextmanager
-def read_events(path: str, instead: IO[bytes] | None = None) -> Iterator[EventsFile]:
-    """`instead` is a file that holds all that standard input had."""
+def read_events(path: str, stdin_copy: IO[bytes] | None = None) -> Iterator[EventsFile]:
+    """`stdin_copy` holds all of standard input, if that has been read already."""
     name = "standard input" if path == "-" else path
     with tempfile.TemporaryFile() as spool:
         count = 0
@@ -44,7 +44,9 @@ def read_events(path: str, instead: IO[bytes] | None = None) -> Iterator[EventsF
             print("type events, then Ctrl-D", file=sys.stderr)
         try:
             with open(
-                (instead or sys.stdin).fileno() if path == "-" else path, "rb", closefd=path != "-"
+                (stdin_copy or sys.stdin).fileno() if path == "-" else path,
+                "rb",
+                closefd=path != "-",
             ) as file:
                 encoding = json.detect_encoding(file.peek(4)[:4])
                 text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
@@ -59,9 +61,10 @@ def read_events(path: str, instead: IO[bytes] | None = None) -> Iterator[EventsF
 
 
 class Reader:
-    consequence = "Nothing was published."
-
-    def __init__(self, read: Callable[[int], str], name: str) -> None:
+    def __init__(
+        self, read: Callable[[int], str], name: str, consequence: str = "Nothing was published."
+    ) -> None:
+        self._consequence = consequence  # ends each error's message
         self._read = read
         self._name = name
         self._text = ""
@@ -158,4 +161,4 @@ class Reader:
     def _fail(self, problem: str, position: int) -> NoReturn:
         number = self._lines_before + self._text.count("\n", 0, position) + 1
         self._at = max(position, self._at)
-        raise ConfigurationError(f"{self._name}, line {number}: {problem}. {self.consequence}")
+        raise ConfigurationError(f"{self._name}, line {number}: {problem}. {self._consequence}")

@@ -28,7 +28,7 @@ class Table:
         self._widths: list[int] = []
 
     def add(self, letter: DeadLetter) -> None:
-        error = ": ".join(filter(None, (letter.error_type, letter.error_message)))
+        error = _error(letter)
         if len(letter.failures) > 1:
             error = "; ".join(
                 one_line(f"{it.error_type}: {it.message}", 80) for it in letter.failures
@@ -93,7 +93,7 @@ def in_full(letter: DeadLetter) -> str:
         "group": letter.group,
         "failed at": letter.failed_at and f"{letter.failed_at:%Y-%m-%d %H:%M:%S %Z}",
         "attempts": letter.attempts,
-        "error": ": ".join(filter(None, (letter.error_type, letter.error_message))),
+        "error": _error(letter),
         "no replay": letter.not_replayable,
     }
     lines = [f"{name:10} {value}" for name, value in facts.items() if value]
@@ -105,6 +105,10 @@ def in_full(letter: DeadLetter) -> str:
     lines += ["headers", *(f"  {name}: {value}" for name, value in letter.headers.items())]
     lines += ["body", *(f"  {text}" for text in as_text(letter.body).split("\n")), ""]
     return "\n".join(map(printable, lines))
+
+
+def _error(letter: DeadLetter) -> str:
+    return ": ".join(filter(None, (letter.error_type, letter.error_message)))
 
 
 def _age(moment: datetime | None) -> str:

@@ -21,13 +21,13 @@ from .events_file import Reader
 
 _STDIN = 0
 _CHUNK = 2**16
-# A pipe whose writer keeps us waiting for longer than this in all is not a file's.
+# A pipe that keeps us waiting for more seconds than this in all is a live feed, not a piped file.
 _PATIENCE = 0.5
 _MOST_AHEAD = 500
 
 
 def is_open(spool: IO[bytes]) -> bool:
-    """Whether standard input goes on. What it had to be read for that is in `spool`."""
+    """Whether standard input is a live feed. What was read to find that out is left in `spool`."""
     waited = 0.0
     while not os.isatty(_STDIN):
         began = time.monotonic()
@@ -66,8 +66,7 @@ class LiveEvents:
         return [body for body in bodies if body is not None]
 
     def _read_all(self) -> None:
-        reader = Reader(self._read, "standard input")
-        reader.consequence = "That line is left out."
+        reader = Reader(self._read, "standard input", "That line is left out.")
         try:
             while True:
                 try:
@@ -85,20 +84,19 @@ class LiveEvents:
         """What is there, but at least something, unless the input has ended."""
         text = ""
         while not text or (len(text) < size and select.select([_STDIN], [], [], 0.002)[0]):
-            if self._is_closed or not (data := self._spool.read(size) or _typed(size)):
+            if self._is_closed or not (data := self._spool.read(size) or _read_stdin(size)):
                 self._is_closed = True  # A terminal can be read again after Ctrl-D.
                 break
             text += self._decode(data)
         return text
 
 
-def _typed(size: int) -> bytes:
+def _read_stdin(size: int) -> bytes:
     """While pdb is on, standard input is its own."""
     while select.select([_STDIN], [], [])[0] and "pdb" in sys.modules:
         stacks = map(traceback.walk_stack, sys._current_frames().values())
-        if not is_in_the_debugger(frame for stack in stacks for frame, _ in stack):
-            if select.select([_STDIN], [], [], 0)[0]:
-                break
-        else:
+        if is_in_the_debugger(frame for stack in stacks for frame, _ in stack):
             time.sleep(0.1)
+        elif select.select([_STDIN], [], [], 0)[0]:
+            break
     return os.read(_STDIN, size)

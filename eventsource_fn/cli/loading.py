@@ -6,7 +6,7 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -14,6 +14,9 @@ from ..app.errors import ConfigurationError
 from ..app.text import describe
 from ..app.variables import PREFIX
 from ..application import App, manifest_of
+from ..deploy.functions import python_functions
+from ..deploy.project import Entry, Project, Settings
+from ..deploy.template import Template, Unknown, text_of
 from .tracebacks import place_of
 
 
@@ -42,6 +45,29 @@ def supply_variables(variables: Mapping[str, str]) -> None:
     for name, value in variables.items():
         if not name.startswith(PREFIX) and name.isidentifier() and "\0" not in value:
             os.environ.setdefault(name, value)
+
+
+def load_for_template(
+    reference: str, template: Template, chosen: Sequence[str]
+) -> tuple[App, Project]:
+    """With the variables that the template's functions would have."""
+    for function in python_functions(template, chosen):
+        pairs = function.variables.items()
+        supply_variables({k: "" if isinstance(v, Unknown) else text_of(v) for k, v in pairs})
+    module, name = find_app(reference)
+    app = getattr(module, name)
+    return app, Project(manifest_of(app), entry_of(module, name), Settings())
+
+
+def entry_of(module: ModuleType, name: str) -> Entry:
+    path = Path(module.__file__ or "").resolve()
+    parts = module.__name__.split(".")
+    is_package = path.name == "__init__.py"
+    folder = path.parents[len(parts) - 1 + is_package]
+    dotted = ".".join(parts if is_package else [*parts[:-1], path.stem])
+    if "site-packages" in path.parts or not folder.is_relative_to(Path.cwd().resolve()):
+        return Entry("", dotted, name)  # It has to come as a dependency of the project's.
+    return Entry("/".join(folder.relative_to(Path.cwd().resolve()).parts), dotted, name)
 
 
 def _load(target: str) -> ModuleType:

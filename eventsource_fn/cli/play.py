@@ -12,8 +12,8 @@ from ..codec.decoding import messages_reader
 from ..deploy.functions import python_functions, running_the_app
 from ..deploy.play import player_for
 from ..deploy.template_file import load_template
-from .deploying import load_for_template
 from .events_file import EventsFile
+from .loading import load_for_template
 from .report import Report
 from .terminal import configure_logging
 

@@ -81,7 +81,7 @@ def _stop(run: subprocess.Popen[bytes]) -> None:
 
 
 def _forget_compiled(paths: Iterable[str]) -> None:
-    """Python takes a file for unchanged if its size and the second of its last change are."""
+    """Python would reuse the bytecode after an edit within the same second that keeps the size."""
     for path in paths:
         with suppress(OSError):
             os.remove(importlib.util.cache_from_source(path))

@@ -23,6 +23,7 @@ _COLOURS = {
     "skipped": "blue",
     "logged": "magenta",
 }
+_SUMMARY_KEYS = ("acked", "retry", "dead_lettered", "skipped", "logged")
 _INDENT = " " * 15
 _LISTED = 20  # dead letters in the closing table
 _MOST_KINDS = 1_000  # of errors and skipped types, so that a long run's memory stays flat
@@ -153,9 +154,6 @@ class Report:
         self.terminal.progress(", ".join([f"{settled:,}{of} settled", *others]))
 
 
-_SUMMARY_KEYS = ("acked", "retry", "dead_lettered", "skipped", "logged")
-
-
 def _words(outcome: str) -> str:
     return outcome.replace("_", "-")
 
@@ -170,11 +168,8 @@ def _row(cause: Cause) -> list[object]:
     else:
         handlers = [f"{it.handler}: " for it in cause.failures if it.handler != NO_HANDLER]
         why = [one_line("".join(handlers) + cause.message)]
-    event_id, event_type = (
-        one_line(cause.event_id, 80),
-        one_line(cause.event_type or "(no type)", 80),
-    )
-    return [event_id, event_type, cause.attempts, cause.error_type, why]
+    event_type = one_line(cause.event_type or "(no type)", 80)
+    return [one_line(cause.event_id, 80), event_type, cause.attempts, cause.error_type, why]
 
 
 def _record(verdict: Verdict, outcome: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -71,9 +72,9 @@ def _watch_outputs(
     with heard:
         while (number := heard.recv(1)) and number[0] not in _SIGNALS:
             pass
-    pause = threading.Event()
     with suppress(OSError):  # An output has been closed, or this is Windows.
-        while number and not pause.wait(0.2):
+        while number:
+            time.sleep(0.2)
             if not all(select.select([], [each], [], _STUCK_SECONDS)[1] for each in outputs):
                 end("nobody reads the output; ")
 

@@ -9,6 +9,7 @@ def explain(verdict: Verdict, source: Source, dlq: str | None) -> str:
     delivery, attempt, wait = verdict.delivery, verdict.attempt, f"{verdict.delay:g} s"
     is_retry = verdict.outcome is Outcome.RETRY
     error = verdict.cause.error_type if verdict.cause else None
+    to_dlq = f"to {dlq} with dlq_error_type={error}"
     match source.system:
         case _ if delivery.event:  # A tick, which did not come from the broker.
             return f"again in {wait}" if is_retry else ""
@@ -32,15 +33,15 @@ def explain(verdict: Verdict, source: Source, dlq: str | None) -> str:
             place = f"partition {delivery.receipt.partition} offset {delivery.receipt.offset}"
             if is_retry:
                 return f"{place} not committed; its key waits {wait}"
-            return f"to {dlq} with dlq_error_type={error}; " * bool(error) + f"{place} done"
+            return f"{to_dlq}; " * bool(error) + f"{place} done"
         case "gcp_pubsub" if is_retry:
             return f"no ack; its deadline is extended, and its key waits {wait}"
         case "gcp_pubsub":
-            return f"to {dlq} with dlq_error_type={error}, then " * bool(error) + "ack"
+            return f"{to_dlq}, then " * bool(error) + "ack"
         case "aws_sqs" if is_retry:
             then = "its group waits" if source.ordered else "visible again in"
             then = "stays in hand for" if verdict.is_in_place and not source.ordered else then
             return f"not deleted; {then} {wait}"
         case "aws_sqs":
-            return f"to {dlq} with dlq_error_type={error}, then " * bool(error) + "deleted"
+            return f"{to_dlq}, then " * bool(error) + "deleted"
     return "swallowed: memory has no retry or DLQ" if verdict.outcome is Outcome.LOGGED else ""
