@@ -14,7 +14,7 @@ from typing import Any
 
 from .app.errors import ConfigurationError
 from .app.text import one_line, printable
-from .engine.calls import CallFacts, current_call
+from .engine.calls import current_call
 
 __all__ = ["EventFilter", "JsonFormatter", "TextFormatter"]
 
@@ -114,7 +114,8 @@ def configure(name: str) -> None:
     logging.basicConfig(level=logging.INFO)
     for handler in root.handlers:
         # A platform's own handler is no choice of the app's.
-        is_platforms = type(handler).__module__.startswith(("awslambdaric", "azure_functions"))
+        is_lambdas = type(handler).__module__.startswith("awslambdaric")
+        is_platforms = is_lambdas or type(handler).__module__.startswith("azure_functions")
         if (
             is_platforms
             and root.level == logging.WARNING
@@ -122,7 +123,7 @@ def configure(name: str) -> None:
         ):
             root.setLevel(logging.INFO)
         if is_ours or is_platforms or (name == "json" and type(handler) is logging.StreamHandler):
-            handler.setFormatter(_Ended(formatter) if _needs_a_line_end(handler) else formatter)
+            handler.setFormatter(_WithLineEnd(formatter) if is_lambdas else formatter)
 
 
 def quieten_clients() -> None:
@@ -132,7 +133,9 @@ def quieten_clients() -> None:
             logger.setLevel(logging.CRITICAL)
 
 
-class _Ended(logging.Formatter):
+class _WithLineEnd(logging.Formatter):
+    """For Lambda's handlers, which write what the formatter gives and nothing more."""
+
     def __init__(self, formatter: logging.Formatter) -> None:
         super().__init__()
         self._formatter = formatter
@@ -141,13 +144,8 @@ class _Ended(logging.Formatter):
         return self._formatter.format(record) + "\n"
 
 
-def _needs_a_line_end(handler: logging.Handler) -> bool:
-    """Lambda's handlers write what the formatter gives, and nothing more."""
-    return type(handler).__module__.startswith("awslambdaric")
-
-
 def _facts() -> dict[str, Any]:
-    call: CallFacts | None = current_call.get()
+    call = current_call.get()
     if call is None:
         return dict.fromkeys(_FACTS)
     *named, headers = call

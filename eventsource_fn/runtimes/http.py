@@ -33,10 +33,8 @@ def asgi_app(
             if scope["method"] == "OPTIONS":
                 status, added = guard.handshake(given)
             else:
-                status, added = (
-                    await _status(host, guard, scope, given, receive, max_body_bytes),
-                    {},
-                )
+                status = await _status(host, guard, scope, given, receive, max_body_bytes)
+                added = {}
             pairs = {"content-length": "0", **added}.items()
             headers = [(k.lower().encode(), v.encode("latin-1")) for k, v in pairs]
             await send({"type": "http.response.start", "status": status, "headers": headers})

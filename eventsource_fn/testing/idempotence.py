@@ -57,9 +57,10 @@ async def _snapshot_after(
     overrides: Overrides,
 ) -> object:
     async with AsyncExitStack() as stack:
-        state = given = make_state() if make_state else FROM_LIFESPAN
-        if not make_state:
-            states = []
+        if make_state:
+            state = given = make_state()
+        else:
+            given, states = FROM_LIFESPAN, []
             # Held open here, so that the snapshot is taken before they exit.
             for lifespan in manifest_of(app).lifespans:
                 states.append(await lifespan.enter(_stay))
@@ -69,7 +70,8 @@ async def _snapshot_after(
         result = await deliver_async(
             app, *messages, state=given, overrides=overrides, broker="kafka"
         )
-        for letter in result.dead_letters:
+        if result.dead_letters:
+            letter = result.dead_letters[0]
             raise AssertionError(
                 f"{letter.event_type} {letter.event_id} was dead-lettered: "
                 f"{letter.error_type}: {letter.error_message}"
