@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+BENCH ?= .venv-bench
 SERVERS ?= .venv-servers
 # Many tests start a Python process, and each would otherwise compile all that it imports.
 PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q
@@ -33,8 +34,8 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv-bench/.ready
-	.venv-bench/bin/python -m benchmarks $(ARGS)
+bench: $(BENCH)/.ready
+	$(BENCH)/bin/python -m benchmarks $(ARGS)
 
 interop:
 	@if [ -n "$(INTEROP_PYTHON)" ]; then $(MAKE) -s .venv-interop/.ready; fi
@@ -59,10 +60,10 @@ $(VENV)/.test: $(VENV)/.demo
 	.venv-interop/bin/pip install -q --group interop
 	@touch $@
 
-.venv-bench/.ready: pyproject.toml
-	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install -q 'pip>=25.1'
-	.venv-bench/bin/pip install -q -e '.[redis,rabbitmq,kafka]' --group bench
+$(BENCH)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(BENCH)
+	$(BENCH)/bin/pip install -q 'pip>=25.1'
+	$(BENCH)/bin/pip install -q -e '.[redis,rabbitmq,kafka]' --group bench
 	@touch $@
 
 $(SERVERS)/.ready:

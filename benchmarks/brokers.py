@@ -34,6 +34,7 @@ class Entry(NamedTuple):
     shape: str = "bare"  # what the messages look like
     share: float = 1  # of the broker's usual number of events
     processes: int = 1
+    loop: str = "asyncio"
 
 
 def beside(label, who, style="async", share=1):
@@ -73,6 +74,12 @@ WORKS = {
         Entry("", style="computes", share=0.2, processes=2),
         Entry("one process", style="computes", share=0.2),
         {"redis": 1.6},
+    ),
+    "no-op on uvloop": (Entry("", loop="uvloop"), USUAL, {"redis": None}),
+    "the first work on uvloop": (
+        Entry("", style="real", loop="uvloop"),
+        Entry("", style="real"),
+        {"redis": None},
     ),
     "publish to handler, idle": (*bare("paced"), everywhere(None)),
 }
@@ -159,7 +166,7 @@ def compete(kind, url, entry):
     if entry.style == "computes":
         return rate_of_processes(command, count)
     store = {"EVENTSOURCE_FN_DEDUPE_STORE": url} if entry.style == "dedupe" else {}
-    process = start(*command, STYLE=entry.style, COUNT=count, **store)
+    process = start(*command, STYLE=entry.style, COUNT=count, LOOP=entry.loop, **store)
     if is_paced:
         next(text for text in process.stdout if text == "started\n")
         asyncio.run(pace(url, prefix))
@@ -199,7 +206,13 @@ def run(kind, rounds, only):
             row(work, f"{ours:.2f} ms", f"{peer.label} {theirs:.2f} ms", theirs / ours)
             continue
         ours, theirs = (found[it]["rate"] for it in (entry, peer))
-        row(work, f"{ours:,.0f}/s", f"{peer.label} {theirs:,.0f}/s", ours / theirs, targets[kind])
+        row(
+            work,
+            f"{ours:,.0f}/s",
+            f"{peer.label or 'ours'} {theirs:,.0f}/s",
+            ours / theirs,
+            targets[kind],
+        )
         if entry == BACKLOG:
             peak = found[entry]["peak_mb"]
             row("its peak memory", f"{peak:.0f} MB", f"limit {MOST_MB} MB", MOST_MB / peak, 1)

@@ -14,11 +14,11 @@ from typing import Any
 
 from .app.errors import ConfigurationError
 from .app.text import one_line, printable
+from .app.variables import LOG_FORMAT
 from .engine.calls import current_call
 
 __all__ = ["EventFilter", "JsonFormatter", "TextFormatter"]
 
-FORMAT = "EVENTSOURCE_FN_LOG_FORMAT"
 
 _FACTS = ("app", "handler", "event_type", "event_id", "attempt", "trace_id")
 _CLIENT_LOGGERS = ("aiokafka", "aiormq", "aio_pika", "pamqp", "azure", "botocore", "urllib3")
@@ -101,7 +101,7 @@ class TextFormatter(_Formatter):
 
 def formatter_for(name: str) -> logging.Formatter:
     if name not in ("text", "json"):
-        raise ConfigurationError(f"{FORMAT} is text or json, not {one_line(name)}")
+        raise ConfigurationError(f"{LOG_FORMAT} is text or json, not {one_line(name)}")
     return JsonFormatter() if name == "json" else TextFormatter()
 
 

@@ -1,3 +1,4 @@
+import asyncio
 import os
 import time
 from typing import Annotated
@@ -6,6 +7,11 @@ from eventsource_fn import App, Context, Depends
 
 from .ours import Billed, Order
 from .tally import STYLE, handled
+
+if os.environ.get("LOOP") == "uvloop":
+    import uvloop
+
+    asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
 
 app = App("bench")
 app.ignore("Billed")

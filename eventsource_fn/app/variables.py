@@ -9,14 +9,21 @@ from collections.abc import Iterable
 from .text import one_line
 
 PREFIX = "EVENTSOURCE_FN_"
+BROKER = f"{PREFIX}BROKER"
+DEAD_LETTERS = f"{PREFIX}DEAD_LETTERS"
+DEDUPE_STORE = f"{PREFIX}DEDUPE_STORE"
+EMIT_TO = f"{PREFIX}EMIT_TO"
+HTTP_ORIGINS = f"{PREFIX}HTTP_ORIGINS"
+HTTP_TOKEN = f"{PREFIX}HTTP_TOKEN"
+LOG_FORMAT = f"{PREFIX}LOG_FORMAT"
+PARTIAL_BATCH = f"{PREFIX}PARTIAL_BATCH"
+TIMEOUT = f"{PREFIX}TIMEOUT"  # for the platforms that do not tell a function its own
+
+EMIT_TO_NAMES = (EMIT_TO, "K_SINK")  # Knative sets the second.
 _KNOWN = [
-    PREFIX + name
-    for name in (
-        *("BROKER", "DEAD_LETTERS", "DEDUPE_STORE", "EMIT_TO", "HTTP_ORIGINS", "HTTP_TOKEN"),
-        *("LOG_FORMAT", "PARTIAL_BATCH", "TIMEOUT"),
-    )
+    *(BROKER, DEAD_LETTERS, DEDUPE_STORE, EMIT_TO, HTTP_ORIGINS, HTTP_TOKEN),
+    *(LOG_FORMAT, PARTIAL_BATCH, TIMEOUT),
 ]
-EMIT_TO_NAMES = (f"{PREFIX}EMIT_TO", "K_SINK")  # Knative sets the second.
 
 
 def default_emit_to() -> str | None:

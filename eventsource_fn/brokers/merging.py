@@ -33,9 +33,8 @@ class Merger(Generic[Entry, Reply]):
 
     async def send(self, entries: Sequence[Entry], size: int) -> Sequence[Reply]:
         """They must fit one request."""
-        if len(entries) >= self._most_entries:
-            return await self._request(list(entries))
-        return await self._coalescer.submit((entries, size))
+        is_full = len(entries) >= self._most_entries
+        return await self._coalescer.submit((entries, size), alone=is_full)
 
     async def _send_all(
         self, parts: list[tuple[Sequence[Entry], int]]

@@ -5,10 +5,8 @@ from collections.abc import Callable
 import click
 
 from ..app.errors import ConfigurationError
-from ..app.variables import EMIT_TO_NAMES
+from ..app.variables import BROKER, EMIT_TO_NAMES
 from ..brokers import EMULATIONS, QUEUE_SCHEMES
-
-BROKER = "EVENTSOURCE_FN_BROKER"
 
 Command = Callable[..., None]
 

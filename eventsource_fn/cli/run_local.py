@@ -17,7 +17,7 @@ from click.core import ParameterSource
 from ..app.errors import ConfigurationError
 from ..app.routes import ANY_TYPE
 from ..app.text import one_line
-from ..app.variables import warn_of_unknown
+from ..app.variables import BROKER, warn_of_unknown
 from ..brokers import EMULATIONS
 from ..brokers.address import Address
 from ..codec.decoding import messages_reader
@@ -55,7 +55,7 @@ _TEMPLATE_FLAGS = {
 @click.option(
     "--broker",
     default="redis",
-    envvar=options.BROKER,
+    envvar=BROKER,
     show_default=True,
     show_envvar=True,
     metavar="NAME|URL",

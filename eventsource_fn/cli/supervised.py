@@ -34,7 +34,7 @@ class Supervised:
         threading.Thread(target=self._keep_reporting, daemon=True).start()
 
     @staticmethod
-    def is_so() -> bool:
+    def has_a_supervisor() -> bool:
         return VARIABLE in os.environ
 
     @classmethod

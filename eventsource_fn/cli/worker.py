@@ -13,7 +13,7 @@ import click
 
 from .. import logs
 from ..app.units import seconds_in
-from ..app.variables import warn_of_unknown
+from ..app.variables import BROKER, LOG_FORMAT, warn_of_unknown
 from ..engine.tasks import run_to_the_end
 from ..worker.embedded import Watched, require_a_server
 from ..worker.options import Options
@@ -32,21 +32,21 @@ def _prepare_logging(context: click.Context, _: object, log_format: str) -> str:
     if not context.resilient_parsing:
         context.meta[LOGS_ERRORS] = log_format
         if "--help" not in sys.argv and "-h" not in sys.argv:
-            log_output.prepare(log_format, Supervised.is_so())
+            log_output.prepare(log_format, Supervised.has_a_supervisor())
     return log_format
 
 
 @click.command()
 @click.argument("reference", metavar="APP")
 @click.option(
-    "--broker", envvar=options.BROKER, show_envvar=True, metavar="URL", help="The broker. Required."
+    "--broker", envvar=BROKER, show_envvar=True, metavar="URL", help="The broker. Required."
 )
 @options.consuming
 @click.option(
     "--log-format",
     type=click.Choice(["text", "json"]),
     default="text",
-    envvar=logs.FORMAT,
+    envvar=LOG_FORMAT,
     show_envvar=True,
     show_default=True,
     is_eager=True,

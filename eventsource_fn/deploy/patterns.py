@@ -10,8 +10,8 @@ from typing import Any
 
 from ..app.manifest import Manifest
 from ..app.routes import ANY_TYPE
+from ..app.variables import EMIT_TO
 from ..codec.aws_events import DynamoDBChange, S3Event
-from ..runtimes.host import EMIT_TO
 from .findings import Finding
 from .functions import Function
 from .template import Unknown, dig, first_unknown, listed, scheme_and_location, text_of

@@ -10,8 +10,7 @@ from typing import Any
 import msgspec
 
 from ..app.manifest import Manifest
-from ..runtimes.host import DEAD_LETTERS, EMIT_TO
-from ..stores import VARIABLE as DEDUPE_STORE
+from ..app.variables import DEAD_LETTERS, DEDUPE_STORE, EMIT_TO
 from .findings import Finding
 from .functions import Function
 from .template import (

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 
 from ..app.errors import ConfigurationError
 from ..app.manifest import Manifest
-from ..runtimes.aws import PARTIAL_BATCH
-from ..runtimes.host import DEAD_LETTERS
+from ..app.variables import DEAD_LETTERS, PARTIAL_BATCH
 from .findings import Finding, known, number
 from .functions import LATEST
 from .queues import Queue, queue_of

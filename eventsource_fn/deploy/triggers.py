@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from ..runtimes.aws import PARTIAL_BATCH, partial_sources
+from ..app.variables import PARTIAL_BATCH
+from ..runtimes.aws import partial_sources
 from .findings import known, number
 from .functions import INVOKE_CONFIG, LATEST, Function
 from .template import Link, Template, Unknown, dig, listed, text_of

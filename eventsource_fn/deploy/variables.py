@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..app.manifest import Manifest
-from ..app.variables import unknown_among
+from ..app.variables import DEAD_LETTERS, DEDUPE_STORE, EMIT_TO, unknown_among
 from ..brokers import DEAD_LETTER_SCHEMES, PUBLISH_SCHEMES
-from ..runtimes.host import DEAD_LETTERS, EMIT_TO
 from ..stores import SCHEMES as STORE_SCHEMES
-from ..stores import VARIABLE as DEDUPE_STORE
 from .findings import Finding, known
 from .functions import Function
 from .template import QUEUE_URL, dig, listed, scheme_and_location, text_of

@@ -29,8 +29,13 @@ class Coalescer(Generic[Item, Result]):
         self._writes: dict[asyncio.Task[None], dict[asyncio.Future[Result], Item]] = {}
         self._is_starting = False
 
-    async def submit(self, item: Item) -> Result:
+    async def submit(self, item: Item, *, alone: bool = False) -> Result:
         """If the caller is cancelled before the write has started, its item is left out."""
+        if alone:
+            (result,) = await self._write([item])
+            if isinstance(result, Exception):
+                raise result
+            return result
         future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self._waiting[future] = item
         if not self._is_starting:

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 
 from ..app.errors import ConfigurationError
 from ..app.text import one_line
+from ..app.variables import HTTP_ORIGINS, HTTP_TOKEN
 
 log = logging.getLogger("eventsource_fn")
 
-_TOKEN, _ORIGINS = "EVENTSOURCE_FN_HTTP_TOKEN", "EVENTSOURCE_FN_HTTP_ORIGINS"
 _DAPR_TOKEN = "APP_API_TOKEN"  # noqa: S105
 
 
@@ -21,11 +21,11 @@ class Guard:
 
     def __init__(self) -> None:
         # A secret that was read from a file often ends in a line break.
-        self._bearer = os.environ.get(_TOKEN, "").strip()
+        self._bearer = os.environ.get(HTTP_TOKEN, "").strip()
         self._dapr = os.environ.get(_DAPR_TOKEN, "").strip()
-        if _TOKEN in os.environ and not self._bearer:
-            raise ConfigurationError(f"{_TOKEN} is empty: give it a value, or unset it")
-        self._origins = set(os.environ.get(_ORIGINS, "").lower().replace(",", " ").split())
+        if HTTP_TOKEN in os.environ and not self._bearer:
+            raise ConfigurationError(f"{HTTP_TOKEN} is empty: give it a value, or unset it")
+        self._origins = set(os.environ.get(HTTP_ORIGINS, "").lower().replace(",", " ").split())
 
     def admits(self, headers: Mapping[str, str]) -> bool:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
@@ -46,7 +46,7 @@ class Guard:
             return 200, allow | {"WebHook-Allowed-Origin": allowed, "WebHook-Allowed-Rate": "*"}
         if origin:
             log.warning(
-                "refused the handshake of %s, which is not in %s", one_line(origin), _ORIGINS
+                "refused the handshake of %s, which is not in %s", one_line(origin), HTTP_ORIGINS
             )
         return 405, allow
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from .. import brokers
 from ..app.errors import ConfigurationError
 from ..app.text import describe, one_line
-from ..app.variables import default_emit_to, warn_of_unknown
+from ..app.variables import DEAD_LETTERS, LOG_FORMAT, TIMEOUT, default_emit_to, warn_of_unknown
 from ..application import App, manifest_of
 from ..brokers.port import DeadLetterWriter
 from ..client.publisher import Publisher, outlet_of
@@ -29,10 +29,6 @@ from ..stores import open_store
 
 log = logging.getLogger("eventsource_fn")
 
-EMIT_TO = "EVENTSOURCE_FN_EMIT_TO"
-DEAD_LETTERS = "EVENTSOURCE_FN_DEAD_LETTERS"
-TIMEOUT = "EVENTSOURCE_FN_TIMEOUT"  # for the platforms that do not tell a function its own
-
 _LONGEST_FLUSH = 2.0
 
 
@@ -43,7 +39,7 @@ class Host:
         if not isinstance(app, App):
             raise TypeError(f"expected an App, not {type(app).__name__}")
         self.app = app
-        if log_format := os.environ.get("EVENTSOURCE_FN_LOG_FORMAT"):
+        if log_format := os.environ.get(LOG_FORMAT):
             from ..logs import configure
 
             configure(log_format)

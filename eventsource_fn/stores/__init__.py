@@ -7,11 +7,10 @@ import os
 
 from ..app.errors import ConfigurationError
 from ..app.manifest import Manifest
+from ..app.variables import DEDUPE_STORE
 from ..brokers import import_with_extra
 from ..brokers.address import Address
 from ..engine.dedupe import STORE_TIMEOUT, DedupeStore, Status
-
-VARIABLE = "EVENTSOURCE_FN_DEDUPE_STORE"
 
 SCHEMES = {
     **dict.fromkeys(
@@ -30,14 +29,15 @@ def open_store(app: Manifest, url: str | None = None) -> DedupeStore | None:
     """None if the app needs no store. Raises if it needs one and has none."""
     if not app.dedupe_handlers:
         return None
-    url = url or os.environ.get(VARIABLE)
+    url = url or os.environ.get(DEDUPE_STORE)
     if not url:
         raise ConfigurationError(
-            f"dedupe on {', '.join(app.dedupe_handlers)} needs a store: set {VARIABLE} to {_FORMS}"
+            f"dedupe on {', '.join(app.dedupe_handlers)} needs a store: "
+            f"set {DEDUPE_STORE} to {_FORMS}"
         )
     address = Address(url)
     if address.scheme not in SCHEMES:
-        raise ConfigurationError(f"{VARIABLE} must be {_FORMS}, not {address}")
+        raise ConfigurationError(f"{DEDUPE_STORE} must be {_FORMS}, not {address}")
     module, name, extra = SCHEMES[address.scheme]
     store: DedupeStore = getattr(import_with_extra(f"{__name__}.{module}", extra), name)(address)
     return store if extra == "redis" else _Timed(store)  # Redis times each shared round trip.

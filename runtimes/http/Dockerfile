@@ -3,7 +3,7 @@ FROM python:3.14-slim
 WORKDIR /app
 COPY pyproject.toml README.md /src/
 COPY eventsource_fn /src/eventsource_fn
-RUN pip install --no-cache-dir '/src[redis,rabbitmq,kafka]' uvicorn
+RUN pip install --no-cache-dir '/src[redis,rabbitmq,kafka,http]' uvicorn
 COPY examples/orders.py examples/
 COPY runtimes/http/main.py .
 USER 65534

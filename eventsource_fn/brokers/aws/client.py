@@ -158,7 +158,7 @@ def _is_refusal(error: Exception) -> bool:
         return isinstance(error, ParamValidationError)
     # Throttling is a 400 too, and more requests would only make it worse.
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    return status in (400, 413) and "Throttl" not in error.response["Error"].get("Code", "")
+    return status in (400, 403, 413) and "Throttl" not in error.response["Error"].get("Code", "")
 
 
 def _size_of(entry: Entry) -> int:

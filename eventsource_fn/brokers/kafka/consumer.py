@@ -175,7 +175,6 @@ class KafkaConsumer(KafkaSender, Consumer, CountsCrashes, TellsTypes, Rebalances
         session_ms = self._timing["session_timeout_ms"]
         assignor = SharingAssignor(strategy, Members({self._name}, set(self._types)))
         consumer = GroupConsumer(
-            bootstrap_servers=self.address.host.split(","),
             group_id=self.names.group,
             enable_auto_commit=False,
             auto_offset_reset="none",  # The reader does that, and says what has been missed.
@@ -188,7 +187,7 @@ class KafkaConsumer(KafkaSender, Consumer, CountsCrashes, TellsTypes, Rebalances
             request_timeout_ms=max(_REBALANCE_MS, session_ms) + 5_000,  # A join takes that long.
             partition_assignment_strategy=[assignor],
             **self._timing,
-            **self.security,
+            **self.connection,
         )
         await self.start(consumer)
         previous, self._consumer, self._assignor = self._consumer, consumer, assignor

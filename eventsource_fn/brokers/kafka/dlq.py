@@ -22,11 +22,6 @@ _PAGE = 200
 
 
 class KafkaDeadLetters(KafkaSender, DeadLetterBrowser):
-    @property
-    def connection(self) -> dict[str, Any]:
-        """The options that every client needs."""
-        return {"bootstrap_servers": self.address.host.split(","), **self.security}
-
     async def connect(self) -> None:
         await self.partitions_of(self.names.dlq)
 

@@ -42,6 +42,8 @@ class KafkaSender(Sender, DeadLetterWriter):
         for host in address.host.split(","):
             Address(f"{address.scheme}://{host}").client_url()
         self.security = security_of(address)
+        # The options that every client needs.
+        self.connection = {"bootstrap_servers": address.host.split(","), **self.security}
         self._codec = address.options.get("compression")
         if self._codec not in (None, *_CODECS):
             raise ConfigurationError(
@@ -146,12 +148,11 @@ class KafkaSender(Sender, DeadLetterWriter):
                 # No idempotence: it needs a further ACL, and ends the producer on some errors.
                 # aiokafka keeps order without it, sending one batch per partition at a time.
                 producer = AIOKafkaProducer(
-                    bootstrap_servers=self.address.host.split(","),
                     acks="all",
                     compression_type=None if codec == "none" else codec,
                     max_request_size=MAX_BYTES,  # The broker's own limit applies.
                     request_timeout_ms=int(SEND_TIMEOUT * 1000),
-                    **self.security,
+                    **self.connection,
                 )
                 await self.start(producer)
                 self._producers[codec] = producer

@@ -17,6 +17,9 @@ from ..port import CONNECT_TIMEOUT, DeadLetterWriter, Sender, Settings
 from . import wire
 from .client import Server, replies_of
 
+# Redis closes the connection of a command that is too large, which fails all others on it.
+_LARGE_BYTES = 2**17
+
 
 class RedisSender(Sender, DeadLetterWriter):
     system = "redis"
@@ -39,10 +42,12 @@ class RedisSender(Sender, DeadLetterWriter):
                 await redis.ping()
 
     async def send(self, messages: Sequence[Message]) -> None:
-        await self._entries.submit(list(map(wire.fields_of, messages)))
+        size = sum([len(message.body) for message in messages])
+        await self._entries.submit(list(map(wire.fields_of, messages)), alone=size > _LARGE_BYTES)
 
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
-        await self._letters.submit([wire.dead_letter_fields(delivery, cause, self.names.group)])
+        fields = wire.dead_letter_fields(delivery, cause, self.names.group)
+        await self._letters.submit([fields], alone=sum(map(len, fields.values())) > _LARGE_BYTES)
 
     async def close(self) -> None:
         await self.server.close()

@@ -12,9 +12,7 @@ import msgspec
 from ...app.errors import ConfigurationError
 from ...app.ids import derived_id
 from ...app.routes import ANY_TYPE
-from ...runtimes.aws import PARTIAL_BATCH
-from ...runtimes.host import DEAD_LETTERS, EMIT_TO
-from ...stores import VARIABLE as DEDUPE_STORE
+from ...app.variables import DEAD_LETTERS, DEDUPE_STORE, EMIT_TO, PARTIAL_BATCH
 from ..cron import to_aws
 from ..jobs import tick_input
 from ..patterns import S3_TYPES, bus_types

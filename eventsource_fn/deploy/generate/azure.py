@@ -7,8 +7,7 @@ import math
 from pathlib import Path
 
 from ...app.errors import ConfigurationError
-from ...runtimes.host import DEAD_LETTERS, EMIT_TO, TIMEOUT
-from ...stores import VARIABLE as DEDUPE_STORE
+from ...app.variables import DEAD_LETTERS, DEDUPE_STORE, EMIT_TO, TIMEOUT
 from ..project import Project
 from ..requirements import requirements_file
 from .text import NOTICE, comment

@@ -11,8 +11,7 @@ from typing import Any
 
 from ...app.errors import ConfigurationError
 from ...app.events import Tick, wire_name
-from ...runtimes.host import DEAD_LETTERS, EMIT_TO, TIMEOUT
-from ...stores import VARIABLE as DEDUPE_STORE
+from ...app.variables import DEAD_LETTERS, DEDUPE_STORE, EMIT_TO, TIMEOUT
 from ..cron import plain_cron
 from ..project import Project, slug_of, unique_names
 from ..requirements import requirements_file

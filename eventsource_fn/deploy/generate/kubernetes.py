@@ -7,9 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ...logs import FORMAT as LOG_FORMAT
-from ...runtimes.host import EMIT_TO
-from ...stores import VARIABLE as DEDUPE_STORE
+from ...app.variables import BROKER, DEDUPE_STORE, EMIT_TO, LOG_FORMAT
 from ..cron import plain_cron
 from ..project import Project, slug_of, unique_names
 from ..requirements import declared, requirements_file
@@ -87,7 +85,7 @@ def _container(project: Project, name: str, arguments: list[str], secrets: dict[
 def _deployment(project: Project) -> dict[str, Any]:
     labels = {"app.kubernetes.io/name": project.slug, "app.kubernetes.io/component": "worker"}
     arguments = ["worker", project.entry.reference, "--health", f"0.0.0.0:{_PORT}", "--no-jobs"]
-    container = _container(project, "worker", arguments, {"EVENTSOURCE_FN_BROKER": "broker"})
+    container = _container(project, "worker", arguments, {BROKER: "broker"})
     container["ports"] = [{"name": "health", "containerPort": _PORT}]
     # Until the app has been imported nothing listens, which may take five minutes here.
     for probe, path, failures in (

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from ...app.errors import ConfigurationError, NoThreadsError
 from ...app.text import describe
+from ...app.variables import PARTIAL_BATCH
 from ...application import App, manifest_of
 from ...codec.aws_events import DynamoDBChange, S3Event, S3ObjectCreated, S3ObjectRemoved
 from ...engine.tasks import close_loop
@@ -36,7 +37,6 @@ __all__ = [
 
 log = logging.getLogger("eventsource_fn")
 
-PARTIAL_BATCH = "EVENTSOURCE_FN_PARTIAL_BATCH"
 _PARTIAL_SOURCES = ("sqs", "kinesis", "dynamodb", "kafka", "pipes")
 
 Response = dict[str, list[dict[str, Any]]] | None

@@ -1,0 +1,179 @@
+"""Concurrent events share their round trips, and yet each has its own result."""
+
+import asyncio
+import json
+from collections import Counter
+
+import boto3
+import botocore.client
+import pytest
+import redis
+from botocore.exceptions import ClientError
+
+from eventsource_fn import App, BrokerError, Context, Event, PermanentError, Publisher
+from eventsource_fn.runtimes.aws import lambda_handler
+from eventsource_fn.testing import lambda_context, sqs_event
+from tests.support import servers, until
+from tests.support.buses import Bus, SqsBus, unique
+
+
+class Asked(Event):
+    number: int
+
+
+class Answered(Event):
+    number: int
+    padding: str = ""
+
+
+def asked(count):
+    return [Asked(event_id=f"e{number}", number=number) for number in range(count)]
+
+
+def answering(padding=lambda number: "", **options):
+    app = App("orders", max_retries=0)
+    app.ignore("Answered")
+
+    @app.handler(**options)
+    async def answer(event: Asked, ctx: Context):
+        ctx.emit(Answered(number=event.number, padding=padding(event.number)))
+
+    return app
+
+
+@pytest.fixture
+def own_redis(tmp_path):
+    """Its counts and settings are this test's alone."""
+    with servers.Redis(tmp_path) as server, redis.from_url(server.url) as client:
+        yield Bus("redis", server.url), client
+
+
+def answers_in(client, bus):
+    events = (json.loads(it[b"payload"]) for _, it in client.xrange(f"{bus.prefix}:stream"))
+    return sorted(it["number"] for it in events if it["event_type"] == "Answered")
+
+
+async def test_emits_and_dedupe_take_far_fewer_round_trips_than_there_are_events(own_redis):
+    bus, client = own_redis
+    await bus.publish(*asked(640))
+    client.config_resetstat()
+    await bus.run(answering(dedupe=True), dedupe_store=bus.url)
+    assert client.info("stats")["total_reads_processed"] < 500  # Three for each would be 1,920.
+    assert answers_in(client, bus) == list(range(640))
+    assert client.mget(client.keys("eventsource-fn:dedupe:?[^i]*")) == [b"done"] * 640
+
+
+async def test_so_do_retries_and_dead_letters(own_redis):
+    bus, client = own_redis
+    app = App("orders", max_retries=1, retry_delay=0.01)
+
+    @app.handler
+    async def refuse(event: Asked, ctx: Context):
+        raise ValueError("once") if ctx.attempt == 1 else PermanentError("for good")
+
+    await bus.publish(*asked(320))
+    client.config_resetstat()
+    await bus.run(app)
+    assert client.info("stats")["total_reads_processed"] < 320  # Three for each would be 960.
+    letters = await bus.dead_letters()
+    assert {it.event_id: it.attempts for it in letters} == {f"e{n}": 2 for n in range(320)}
+
+
+async def test_an_emit_that_redis_finds_too_large_fails_no_other(own_redis):
+    bus, client = own_redis
+    client.config_set("proto-max-bulk-len", "1mb")
+    await bus.run(answering(lambda number: "x" * 2**21 * (number == 7)), *asked(20))
+    assert [it.event_id for it in await bus.dead_letters()] == ["e7"]
+    assert answers_in(client, bus) == [number for number in range(20) if number != 7]
+
+
+async def test_nothing_is_acknowledged_before_its_emit_is_confirmed(own_redis, redis_server):
+    emit_to, client = own_redis
+    bus, app = Bus("redis", redis_server.url), answering()
+    async with bus.worker(app, emit_to=emit_to.url) as log:
+        client.execute_command("CLIENT", "PAUSE", 20_000, "WRITE")
+        await bus.publish(*asked(20))
+        await until(lambda: client.info("clients")["blocked_clients"])
+        assert not log.verdicts
+        client.execute_command("CLIENT", "UNPAUSE")
+        await until(lambda: log.outcomes() == ["acked"] * 20)
+    assert answers_in(client, bus) == list(range(20))
+
+
+@pytest.fixture
+def requests(moto, monkeypatch):
+    """Counts AWS calls. An entry with `bad` in it is refused, with `worse` its whole request."""
+    calls, call = Counter(), botocore.client.BaseClient._make_api_call
+
+    def counted(client, operation, parameters):
+        calls[operation] += 1
+        if operation != "PutEvents":
+            return call(client, operation, parameters)
+        if any("worse" in it["Detail"] for it in parameters["Entries"]):
+            answer = {"Error": {"Code": "ValidationException"}}
+            raise ClientError(answer | {"ResponseMetadata": {"HTTPStatusCode": 400}}, operation)
+        reply = call(client, operation, parameters)
+        for entry, result in zip(parameters["Entries"], reply["Entries"], strict=True):
+            result |= {"ErrorCode": "MalformedDetail"} if '"bad"' in entry["Detail"] else {}
+            calls[json.loads(entry["Detail"])["number"]] += "ErrorCode" not in result
+        return reply
+
+    monkeypatch.setattr(botocore.client.BaseClient, "_make_api_call", counted)
+    return calls
+
+
+@pytest.mark.parametrize("fault", ["", "bad", "worse"])
+def test_a_lambda_batch_shares_put_events_and_only_a_refused_emit_fails(
+    requests, monkeypatch, fault
+):
+    boto3.client("events").create_event_bus(Name=(name := unique()))
+    monkeypatch.setenv("EVENTSOURCE_FN_EMIT_TO", f"eventbridge://{name}")
+    monkeypatch.setenv("EVENTSOURCE_FN_PARTIAL_BATCH", "sqs")
+    handler = lambda_handler(answering(lambda number: fault * (number == 3)))
+    payload = sqs_event(*asked(10))
+    failed = [
+        it["itemIdentifier"] for it in handler(payload, lambda_context())["batchItemFailures"]
+    ]
+    assert failed == [payload["Records"][3]["messageId"]] * bool(fault)
+    assert [requests[number] for number in range(10)] == [
+        0 if fault and number == 3 else 1 for number in range(10)
+    ]
+    assert fault or requests["PutEvents"] <= 4
+
+
+async def test_sqs_retries_and_dead_letters_share_requests(requests):
+    bus, app = SqsBus("sqs"), App("orders", max_retries=1, retry_delay=0)
+
+    @app.handler
+    async def refuse(event: Asked):
+        raise ValueError("no")
+
+    await bus.run(app, *asked(10))
+    assert requests["SendMessageBatch"] + requests["ChangeMessageVisibilityBatch"] < 10
+    assert not requests["SendMessage"]
+    assert [it.attempts for it in await bus.dead_letters()] == [2] * 10
+
+
+@pytest.mark.parametrize("kind", ["redis", "rabbitmq", "kafka", "sqs", "fifo", "pubsub"])
+async def test_concurrent_publishes_all_arrive_once(make_bus, kind):
+    bus, app, seen = make_bus(kind), App("orders"), []
+    await bus.join()
+
+    @app.handler
+    async def note(event: Asked):
+        seen.append(event.number)
+
+    async with Publisher(bus.url, prefix=bus.prefix) as publisher:
+        await asyncio.gather(*map(publisher.publish, asked(25)))
+    async with bus.worker(app):
+        await until(lambda: len(seen) >= 25, 30)
+    assert sorted(seen) == list(range(25))
+
+
+async def test_publishes_that_share_a_refused_round_trip_all_raise(own_redis):
+    bus, client = own_redis
+    client.set(f"{bus.prefix}:stream", "no stream")
+    async with Publisher(bus.url, prefix=bus.prefix) as publisher:
+        errors = await asyncio.gather(*map(publisher.publish, asked(3)), return_exceptions=True)
+    assert [type(it) for it in errors] == [BrokerError] * 3
+    assert all("WRONGTYPE" in str(it) and "Asked" not in str(it) for it in errors)
