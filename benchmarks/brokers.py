@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import redis
+
 from eventsource_fn import App, Publisher, brokers
 from eventsource_fn.client.publisher import batches
 from eventsource_fn.codec.encoding import Message, encode
@@ -152,6 +154,9 @@ async def pace(url, prefix):
 def compete(kind, url, entry):
     prefix, is_paced = f"b{uuid.uuid4().hex[:8]}", entry.style == "paced"
     count = PACED_EVENTS if is_paced else int(EVENTS[kind] * entry.share)
+    if kind == "redis":  # Or dedupe would know the events from the last round.
+        with redis.from_url(url) as client:
+            client.flushall()
     asyncio.run(prepare(url, prefix, messages_of(entry.shape, 1 if is_paced else count)))
     # Ours emits to the bus that it reads, which is its default. The peers have one of their own.
     emits_to = prefix if entry.who == "ours" else f"{prefix}out"
