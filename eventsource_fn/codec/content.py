@@ -76,7 +76,7 @@ def text_of(fields: Fields, *names: str | None) -> str | None:
 
 
 def texts_of(fields: Fields, names: Iterable[str], prefix: str = "") -> dict[str, str]:
-    return {prefix + name: text for name in names if (text := text_of(fields, name))}
+    return {prefix + it: text for it in names if it in fields and (text := text_of(fields, it))}
 
 
 def value_of(fields: Fields, name: str) -> Any:

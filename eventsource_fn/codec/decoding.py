@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from itertools import groupby
@@ -88,10 +89,13 @@ class Decoder:
             and name not in self._upcasts
         }
         self._decode_bare = union_decoder(self._bare)
+        # What all their id keys start with. A body without it would be decoded in vain.
+        id_keys = [adapter.id_field for _, adapter in self._bare.values()]
+        self._id_mark = b'"' + os.path.commonprefix(id_keys).encode()
 
     def decode_bare(self, body: bytes, headers: Mapping[str, str]) -> Decoded | None:
         """The quick way for nearly every message: a whole, plainly spelled, bare event."""
-        if not self._bare:
+        if not self._bare or self._id_mark not in body:
             return None
         try:
             check_limits(body)
@@ -107,6 +111,8 @@ class Decoder:
         """`source` is the name of the stream, queue or topic."""
         try:
             contents = unwrap(message, self._convert)
+            if len(contents) == 1 and not contents[0].whole:
+                return [self._read(contents[0], source)]
             if any(each.whole for each in contents):
                 contents = self._as_their_classes_want(contents, source)
             return [self._read(each, source) for each in contents]
@@ -159,7 +165,7 @@ class Decoder:
         return chosen
 
     def _read(self, content: Content, source: str) -> Decoded:
-        headers, innermost = content.headers, next(iter(content.types), "")
+        headers, innermost = content.headers, content.types[0] if content.types else ""
         if content.holds_no_event:
             return Decoded(innermost, content.transport_id, headers)
         # The app may have a class of its own for S3's types on EventBridge.
@@ -167,8 +173,8 @@ class Decoder:
             return self.adopt(content.event, headers)
         identity = self._identifier.identify(content, source)
         event_type = identity.type
-        decoded = Decoded(event_type, identity.id, headers, id_scope=identity.id_scope)
-        decoded.other_types = identity.other_types
+        decoded = Decoded(event_type, identity.id, headers)
+        decoded.id_scope, decoded.other_types = identity.id_scope, identity.other_types
         try:
             if tick := self._tick_in(content, event_type):
                 return tick
@@ -242,6 +248,8 @@ class Decoder:
 
     def _tick_in(self, content: Content, event_type: str) -> Decoded | None:
         jobs, headers = self._app.jobs, content.headers
+        if event_type not in (_TICK, _AWS_SCHEDULE) and "x-cloudscheduler" not in headers:
+            return None
         # Cloud Scheduler sends its own name and the time as headers.
         is_google = _is_from_cloud_scheduler(content)
         sent = headers.get("x-cloudscheduler-scheduletime") if is_google else None

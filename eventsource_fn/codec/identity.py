@@ -49,10 +49,17 @@ class Identifier:
         fields, headers = content.fields or {}, content.headers
         path = self._app.type_field
         chosen = _in_body(content, path) if path else None
-        in_body = [chosen, *(text_of(fields, key) for key in self.type_keys if key in fields)]
+        in_body = [chosen]
+        for key in self.type_keys:
+            if key in fields:
+                in_body.append(text_of(fields, key))
         if path and not chosen:
             chosen = unquoted(header(headers, path))
-        named = [*content.types, chosen, *in_body, unquoted(headers.get("event_type"))]
+        named = [*content.types, chosen, *in_body]
+        for name in named:
+            if name in self._handled:  # As a rule, no header needs to be looked at.
+                return Identity(name, (), *self._id_of(content, name, name in in_body))
+        named.append(unquoted(headers.get("event_type")))
         hinted = [unquoted(headers[name]) for name in _TYPE_HEADERS if name in headers]
         winner = next((it for it in named + hinted if it in self._handled), None)
         others: tuple[str, ...] = ()

@@ -16,10 +16,12 @@ from ..app.models import is_pydantic
 from .lenient import spelling_of
 from .pydantic_fields import decode_field
 
+_NULL = msgspec.Raw(b"null")
+
 
 class StructAdapter:
     def __init__(self, cls: type[Event]) -> None:
-        self._cls = cls
+        self._name, self._time_field = wire_name(cls), wire_field(cls, "occurred_at")
         self.type_field = str(cls.__struct_config__.tag_field)
         self.id_field = wire_field(cls, "event_id")
         self.data_keys = frozenset(cls.__struct_encode_fields__) - envelope_keys(cls)
@@ -36,11 +38,9 @@ class StructAdapter:
     def build(
         self, given: Mapping[str, msgspec.Raw], event_id: str, sent_at: Callable[[], datetime]
     ) -> Event:
-        cls = self._cls
-        fields: dict[str, Any] = {**given, self.type_field: wire_name(cls), self.id_field: event_id}
-        time_field = wire_field(cls, "occurred_at")
-        if bytes(fields.get(time_field, b"null")) == b"null":
-            fields[time_field] = sent_at()
+        fields: dict[str, Any] = {**given, self.type_field: self._name, self.id_field: event_id}
+        if fields.get(self._time_field, _NULL) == _NULL:
+            fields[self._time_field] = sent_at()
         event: Event = self._decode(msgspec.json.encode(fields))
         if not event.occurred_at.tzinfo:
             force_setattr(event, "occurred_at", event.occurred_at.replace(tzinfo=UTC))

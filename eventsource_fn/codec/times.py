@@ -37,10 +37,13 @@ def from_number(value: int | float | Decimal | str) -> datetime | None:
 
 def read_time(value: object) -> datetime | None:
     """A datetime, a number, or text; with no offset it is in UTC."""
-    with suppress(ValueError):
-        if isinstance(value, int | float | str) and not isinstance(value, bool):
-            is_rfc_3339 = isinstance(value, str) and ":" in value
-            value = msgspec.convert(value, datetime) if is_rfc_3339 else from_number(value)
+    try:
+        if isinstance(value, str) and ":" in value:
+            value = msgspec.convert(value, datetime)
+        elif isinstance(value, int | float | str) and not isinstance(value, bool):
+            value = from_number(value)
+    except ValueError:
+        return None
     if not isinstance(value, datetime):
         return None
     return value if value.tzinfo else value.replace(tzinfo=UTC)
@@ -48,7 +51,10 @@ def read_time(value: object) -> datetime | None:
 
 def first_time(*values: object) -> datetime:
     """The first that reads as one, else now."""
-    return next(filter(None, map(read_time, filter(None, values))), None) or datetime.now(UTC)
+    for value in values:
+        if value and (moment := read_time(value)):
+            return moment
+    return datetime.now(UTC)
 
 
 def _may_be_a_date(digits: str, is_text: bool) -> bool:

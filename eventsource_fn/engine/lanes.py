@@ -86,7 +86,7 @@ class Lanes(Generic[T]):
         if not keeps_key:
             self._leave_lane(message)
         self._parked[message] = keeps_key
-        self.parked_count += self._weight(message)
+        self.parked_count += 1 if message.key is None else self._weight(message)
 
     def resume(self, message: T) -> None:
         if self._unpark(message):
@@ -124,14 +124,13 @@ class Lanes(Generic[T]):
             self._start_soon()
 
     def _weight(self, message: T) -> int:
-        has_lane = self._parked[message] and message.key is not None
-        return len(self._by_key[message.key]) if has_lane else 1
+        return len(self._by_key[message.key]) if self._parked[message] else 1
 
     def _unpark(self, message: T) -> bool:
         """Whether it is in its key's lane."""
         if message not in self._parked:
             return True
-        self.parked_count -= self._weight(message)
+        self.parked_count -= 1 if message.key is None else self._weight(message)
         return self._parked.pop(message)
 
     def _leave_lane(self, message: T) -> None:

@@ -152,7 +152,7 @@ class Lifecycle:
 
     def _enter(self, state: State) -> None:
         assert state in _NEXT_STATES[self.state], f"{self.state} to {state}"
-        if self.state is WAITING:
+        if self.state is WAITING and self._parts.crew.outages.waiters:
             self._parts.crew.outages.waiters.pop(self.wake, None)
         self.state = state
 

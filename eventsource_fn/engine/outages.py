@@ -76,9 +76,14 @@ class _Health:
     def __init__(self) -> None:
         self.outage: _Outage | None = None
         self.last_success = -1  # that call's serial number
-        self.last_success_at = -math.inf  # when it started, on time.time()
+        self.last_success_started = -math.inf  # on time.monotonic()
         self.streak: list[int] = []  # the serial numbers of the failures since then, one per event
         self.failed: OrderedDict[int, None] = OrderedDict()
+
+    @property
+    def last_success_at(self) -> float:
+        """On time.time(), as the times are that messages carry."""
+        return time.time() - (time.monotonic() - self.last_success_started)
 
 
 class Outages:
@@ -156,8 +161,7 @@ class Outages:
 
     def _succeeded(self, name: str, health: _Health, call: Call) -> None:
         if (serial := call.serial) > health.last_success:
-            health.last_success = serial
-            health.last_success_at = time.time() - (time.monotonic() - call.started)
+            health.last_success, health.last_success_started = serial, call.started
         if health.streak:
             health.streak = [each for each in health.streak if each > serial]
         if health.outage and len(health.streak) < FAILURES_IN_A_ROW:

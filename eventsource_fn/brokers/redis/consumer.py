@@ -332,7 +332,7 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
 
     def _hold(self, stream: str, entries: list[Any]) -> list[Delivery]:
         found = [wire.delivery_of(stream, raw.decode(), pairs(fields)) for raw, fields in entries]
-        self._held[stream].update((each.id, each) for each in found)
+        self._held[stream] |= {each.id: each for each in found}
         return found
 
     def _in_turn(self) -> list[str]:

@@ -139,17 +139,18 @@ def _open(content: Content) -> list[Content] | None:
     fields = content.fields
     if fields is not None and _ANY_KEY.isdisjoint(fields):
         return None
-    outer = replace(content, fields=None, own_headers={})
+    around = content.around if fields is None else (fields, *content.around)
+    outer = replace(content, fields=None, own_headers={}, around=around)
     try:
         if fields is None:
             start = content.body.lstrip()[:8]
             module = next((it for magic, it in _OTHERS.items() if start.startswith(magic)), None)
             return _opener(module)(outer, {}) if module and not content.problem else None
-        outer = replace(outer, around=(fields, *content.around))
         # What names its own type is an event, whatever else its fields are called.
-        own_type = fields.keys() & {"event_type", "eventType"}
+        keys = set(fields)
+        own_type = keys & {"event_type", "eventType"}
         for each in _OBJECTS:
-            if own_type <= each.keys <= fields.keys():
+            if own_type <= each.keys <= keys:
                 whole = content.whole or (content if each.may_be_the_event else None)
                 if inner := _opener(each.module)(replace(outer, whole=whole), fields):
                     return inner
