@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from itertools import groupby
@@ -89,9 +88,9 @@ class Decoder:
             and name not in self._upcasts
         }
         self._decode_bare = union_decoder(self._bare)
-        # What all their id keys start with. A body without it would be decoded in vain.
-        id_keys = [adapter.id_field for _, adapter in self._bare.values()]
-        self._id_mark = b'"' + os.path.commonprefix(id_keys).encode()
+        # A body that lacks this has no id, and would be decoded in vain.
+        is_renamed = any(adapter.id_field != "event_id" for _, adapter in self._bare.values())
+        self._id_mark = b"" if is_renamed else b'"event_id"'
 
     def decode_bare(self, body: bytes, headers: Mapping[str, str]) -> Decoded | None:
         """The quick way for nearly every message: a whole, plainly spelled, bare event."""
