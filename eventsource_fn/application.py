@@ -297,7 +297,8 @@ def manifest_of(app: App) -> Manifest:
 
 
 def _publish_of(publisher: CanPublish) -> Publish:
-    # Ours also takes the id that a user's object was given, for which the object has no field.
+    # A user's object may have no field for the id that `emit` gave it. Our `Publisher` takes the
+    # object in its wrapper, which has that id; any other publisher gets the bare object.
     is_ours = getattr(publisher, "_keeps_envelopes", False)
     return lambda emitted: publisher.publish(
         *(each.event if is_ours else own_object(each.event) for each in emitted)

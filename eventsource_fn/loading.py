@@ -7,8 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For loading modules and data. Nearly all that this makes is there to stay, and yet Python's
+    """For the package's import. Nearly all that this makes is there to stay, and yet Python's
     garbage collector would spend a tenth of the time looking through it.
+
+    Not for anything that is repeated: it resets the collector's counts, so none would ever run.
     """
     was_enabled = gc.isenabled()
     gc.disable()

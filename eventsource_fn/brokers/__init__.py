@@ -6,7 +6,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ..app.errors import ConfigurationError
-from ..loading import collector_paused
 from .address import Address
 from .port import Consumer, DeadLetterBrowser, DeadLetterWriter, Inspector, Sender, Settings
 
@@ -124,7 +123,6 @@ def make_emulation(name: str, settings: Settings, clock: FastForward) -> Emulati
     return made
 
 
-@collector_paused()
 def import_with_extra(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)

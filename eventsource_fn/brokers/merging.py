@@ -11,9 +11,6 @@ from ..engine.coalescing import Coalescer
 Entry = TypeVar("Entry")
 Reply = TypeVar("Reply")
 
-# With only one, a request that hangs would hold up every other caller until it times out.
-_AT_ONCE = 2
-
 
 class Merger(Generic[Entry, Reply]):
     """`request` gives a reply for each entry. `is_refusal` tells whether an error of a whole
@@ -29,12 +26,15 @@ class Merger(Generic[Entry, Reply]):
     ) -> None:
         self._request, self._is_refusal = request, is_refusal
         self._most_entries, self._most_bytes = most_entries, most_bytes
-        self._coalescer = Coalescer(self._send_all, _AT_ONCE)
+        self._coalescer = Coalescer(self._send_all)
+        self._loop = asyncio.get_running_loop()
 
     async def send(self, entries: Sequence[Entry], size: int) -> Sequence[Reply]:
         """They must fit one request."""
         is_full = len(entries) >= self._most_entries
-        return await self._coalescer.submit((entries, size), alone=is_full)
+        # An AWS client works from any thread's event loop, but a coalescer only from one.
+        is_elsewhere = asyncio.get_running_loop() is not self._loop
+        return await self._coalescer.submit((entries, size), alone=is_full or is_elsewhere)
 
     async def _send_all(
         self, parts: list[tuple[Sequence[Entry], int]]

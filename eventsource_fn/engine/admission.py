@@ -134,13 +134,13 @@ class Admission:
         return Member(self, self._arrival, delivery, decoded, message.key, message.attempt)
 
     def take_result(self, handler: Handler, result: HandlerResult | None) -> None:
-        """None if it has to join another batch."""
+        """With no result, the message is woken to join another batch."""
         self.member, message = None, self._message
         if result:
             message.results[0, handler.name] = result
         if not self._is_waiting:
             self._ran_ahead += [handler.name] if result else []
-        elif not (self._needs_no_turn() and message.acknowledge_if_done()):
+        elif not (result and self._needs_no_turn() and message.acknowledge_if_done()):
             self._wake()
 
     def _needs_no_turn(self) -> bool:

@@ -197,7 +197,8 @@ class _Job:
             await self._halve(members[: len(members) // 2])
             return await self._halve(members[len(members) // 2 :])
         for member in members:
-            if result.error is not None or member is members[0]:  # One success says it all.
+            # An outage counts each event that fails, but one success is enough to end it.
+            if result.error is not None or member is members[0]:
                 self._note(member, call, result)
             self._conclude(member, result)
             if result.emitted:  # They are reported once.

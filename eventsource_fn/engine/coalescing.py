@@ -11,10 +11,13 @@ from typing import Generic, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+# With only one, a write that hangs would hold up every other caller until it times out.
+AT_ONCE = 2
+
 
 class Coalescer(Generic[Item, Result]):
     """There is no timer: a write starts in the next round of the event loop, and whatever arrives
-    while `at_once` writes are on their way makes up the next one.
+    while `AT_ONCE` writes are on their way makes up the next one.
 
     `write` returns a result or an exception for each item. If it raises, every item has failed.
     """
@@ -22,9 +25,8 @@ class Coalescer(Generic[Item, Result]):
     def __init__(
         self,
         write: Callable[[list[Item]], Awaitable[Sequence[Result | Exception]]],
-        at_once: int = 1,
     ) -> None:
-        self._write, self._at_once = write, at_once
+        self._write = write
         self._waiting: dict[asyncio.Future[Result], Item] = {}
         self._writes: dict[asyncio.Task[None], dict[asyncio.Future[Result], Item]] = {}
         self._is_starting = False
@@ -51,7 +53,7 @@ class Coalescer(Generic[Item, Result]):
             raise
 
     def _start(self) -> None:
-        if self._waiting and not self._is_starting and len(self._writes) < self._at_once:
+        if self._waiting and not self._is_starting and len(self._writes) < AT_ONCE:
             self._is_starting = True
             # In an empty context, since the write belongs to no one caller's logs or trace.
             asyncio.get_running_loop().call_soon(self._take, context=contextvars.Context())
@@ -74,8 +76,7 @@ class Coalescer(Generic[Item, Result]):
             if future.done():
                 continue
             if isinstance(result, Exception):
-                # A copy, since raising one exception in several tasks mixes their tracebacks.
-                future.set_exception(copy.copy(result))
+                future.set_exception(_own_copy(result))
             else:
                 future.set_result(result)
 
@@ -83,3 +84,11 @@ class Coalescer(Generic[Item, Result]):
         for future in self._writes.pop(task):
             future.cancel()  # It has its answer already, unless the write itself was cancelled.
         self._start()
+
+
+def _own_copy(error: Exception) -> Exception:
+    """Raising one exception in several tasks mixes their tracebacks."""
+    try:
+        return copy.copy(error)
+    except Exception:  # Some libraries' exceptions cannot be made again from their `args`.
+        return error

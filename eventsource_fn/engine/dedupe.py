@@ -45,7 +45,7 @@ class DedupeStore(Protocol):
 
 
 class Claims:
-    """Those that one service holds. A single timer renews them, since a task each is slow."""
+    """The claims that a service holds. One task renews them all, since a task each is slow."""
 
     def __init__(self, store: DedupeStore, tasks: Tasks) -> None:
         self.store, self.tasks = store, tasks

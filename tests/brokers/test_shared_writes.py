@@ -3,6 +3,8 @@
 import asyncio
 import json
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from weakref import WeakSet
 
 import boto3
 import botocore.client
@@ -10,7 +12,7 @@ import pytest
 import redis
 from botocore.exceptions import ClientError
 
-from eventsource_fn import App, BrokerError, Context, Event, PermanentError, Publisher
+from eventsource_fn import App, BrokerError, Context, Event, PermanentError, Publisher, RetryLater
 from eventsource_fn.runtimes.aws import lambda_handler
 from eventsource_fn.testing import lambda_context, sqs_event
 from tests.support import servers, until
@@ -177,3 +179,57 @@ async def test_publishes_that_share_a_refused_round_trip_all_raise(own_redis):
         errors = await asyncio.gather(*map(publisher.publish, asked(3)), return_exceptions=True)
     assert [type(it) for it in errors] == [BrokerError] * 3
     assert all("WRONGTYPE" in str(it) and "Asked" not in str(it) for it in errors)
+
+
+def test_threads_with_event_loops_of_their_own_can_share_an_aws_publisher(moto):
+    bus = SqsBus("sqs")
+    publisher = Publisher(bus.url, timeout=20)
+    first, *others = asked(31)
+    asyncio.run(publisher.publish(first))
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(lambda event: asyncio.run(publisher.publish(event)), others))
+    asyncio.run(publisher.close())
+    counts = bus.sqs.get_queue_attributes(QueueUrl=bus.queue_url, AttributeNames=["All"])
+    assert counts["Attributes"]["ApproximateNumberOfMessages"] == "31"
+
+
+def test_a_publisher_for_each_request_does_not_keep_the_garbage_collector_from_running(
+    redis_server,
+):
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    cycles = WeakSet()
+    for _ in range(300):
+        cycles.update(Cycle() for _ in range(100))
+        with Publisher(redis_server.url, prefix=unique()):
+            pass
+    assert len(cycles) < 15_000
+
+
+async def test_an_event_that_must_join_another_batch_is_not_acked_for_an_earlier_success(own_redis):
+    """`audit` succeeds, is dropped in a deploy, and then `store` goes down within one halving."""
+    bus, _ = own_redis
+    old, new = App("orders"), App("orders", retry_delay=0.1)
+    calls, stored = [], set()
+
+    @old.handler(name="store", batch=64, batch_wait=0.3)
+    async def postpone(events: list[Asked]):
+        raise RetryLater(1)
+
+    @old.handler
+    async def audit(event: Asked): ...
+
+    @new.handler(batch=64, batch_wait=0.5)
+    async def store(events: list[Asked]):
+        calls.append(events)
+        if len(calls) <= 16:
+            raise ConnectionError
+        stored.update(it.number for it in events)
+
+    async with bus.worker(old, *asked(64)) as log:
+        await until(lambda: len(log.verdicts) >= 64)
+    await asyncio.sleep(1.2)
+    await bus.run(new, outage_limit=60)
+    assert stored == set(range(64))

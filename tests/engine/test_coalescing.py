@@ -17,11 +17,11 @@ async def pause(rng):
 
 @pytest.mark.parametrize("seed", range(30))
 async def test_each_caller_gets_its_own_result_and_only_once_it_is_written(seed):
-    rng, written, under_way, at_once = random.Random(seed), [], [], 1 + seed % 3
+    rng, written, under_way = random.Random(seed), [], []
 
     async def write(items):
         under_way.append(items)
-        assert len(under_way) <= at_once
+        assert len(under_way) <= 2
         try:
             await pause(rng)
         finally:
@@ -38,7 +38,7 @@ async def test_each_caller_gets_its_own_result_and_only_once_it_is_written(seed)
         assert number in written
         return result
 
-    coalescer = Coalescer(write, at_once)
+    coalescer = Coalescer(write)
     tasks = {number: asyncio.create_task(call(number)) for number in range(60)}
     for number in rng.sample(range(60), 10):
         await pause(rng)
@@ -48,16 +48,30 @@ async def test_each_caller_gets_its_own_result_and_only_once_it_is_written(seed)
     assert len(written) == len(set(written))
 
 
-async def test_a_write_that_hangs_is_dropped_once_nobody_waits_for_it():
+async def test_a_write_that_hangs_holds_up_no_other_and_is_dropped_once_nobody_waits_for_it():
     async def write(items):
         if "hangs" in items:
             await asyncio.Future()
         return items
 
     coalescer = Coalescer(write)
-    with pytest.raises(TimeoutError):
-        await asyncio.wait_for(coalescer.submit("hangs"), 0.01)
-    assert await asyncio.wait_for(coalescer.submit("next"), 5) == "next"
+    for _ in range(3):
+        hanging = asyncio.create_task(coalescer.submit("hangs"))
+        await asyncio.sleep(0.01)
+        assert await asyncio.wait_for(coalescer.submit("next"), 5) == "next"
+        hanging.cancel()
+
+
+async def test_an_exception_that_cannot_be_copied_still_reaches_its_caller():
+    class OddError(Exception):
+        def __init__(self, message, cause):
+            super().__init__(message)
+
+    async def write(items):
+        raise OddError("away", None)
+
+    with pytest.raises(OddError):
+        await Coalescer(write).submit("a")
 
 
 async def test_a_failed_write_gives_each_caller_an_exception_of_its_own():

@@ -15,7 +15,6 @@ from botocore.loaders import create_loader
 from ...app.errors import BrokerError, ConfigurationError
 from ...app.policy import backoff
 from ...engine.threads import in_thread
-from ...loading import collector_paused
 from ..address import Address
 from ..merging import Merger
 from ..port import CONNECT_TIMEOUT
@@ -114,7 +113,6 @@ class Client:
         if self._client:
             self._client.close()
 
-    @collector_paused()
     def _make(self) -> Any:
         address = self._address
         arn = address.location.split(":") if address.location.startswith("arn:") else None

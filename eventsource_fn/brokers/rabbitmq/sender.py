@@ -103,7 +103,9 @@ class RabbitSender(Sender, DeadLetterWriter):
                 routing_key=queue or parcel.routing_key,
                 properties=properties,
                 mandatory=True,
-                wait=False,  # Only for the confirm, so that others can publish meanwhile.
+                # It still waits for the confirm. Waiting for the socket too would lock the channel
+                # meanwhile, so that publishes could not overlap.
+                wait=False,
             )
 
 

@@ -132,7 +132,8 @@ class Server:
                 pass  # This is how a server says that it is in no cluster.
             else:
                 await self._client.aclose()
-                # It looks for a new primary only after a timeout of its own.
+                # The cluster client keeps its own timeout, since only that makes it look for
+                # the new primary of a node that has fallen silent.
                 options = self._options | {"socket_timeout": SEND_TIMEOUT, "max_connections": 2**16}
                 cluster = RedisCluster.from_url(self.address.client_url(), **options)
                 self._client, self.is_cluster = _raw(cluster), True
