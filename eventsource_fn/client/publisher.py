@@ -124,8 +124,6 @@ def outlet_of(publisher: Publisher) -> Publish:
 
 async def publish_with(sender: Sender, events: Sequence[Outgoing]) -> None:
     messages = [each.message for each in events]
-    if len(messages) == 1 and not telemetry.is_wanted.get():
-        return await sender.send(messages)  # the usual emit
     if events:
         facts = sender.system, sender.destination, [each.event for each in events]
         with telemetry.publishing(*facts) as trace:
@@ -133,7 +131,6 @@ async def publish_with(sender: Sender, events: Sequence[Outgoing]) -> None:
                 messages = [Message(m.body, {**m.headers, **trace}, m.key) for m in messages]
             for batch in batches(messages):
                 await sender.send(batch)
-    return None
 
 
 def batches(messages: Iterable[Message]) -> Iterator[list[Message]]:

@@ -55,15 +55,13 @@ class Identifier:
                 in_body.append(text_of(fields, key))
         if path and not chosen:
             chosen = unquoted(header(headers, path))
-        named = [*content.types, chosen, *in_body]
-        for name in named:
-            if name in self._handled:  # As a rule, no header needs to be looked at.
-                return Identity(name, (), *self._id_of(content, name, name in in_body))
-        named.append(unquoted(headers.get("event_type")))
+        named = [*content.types, chosen, *in_body, unquoted(headers.get("event_type"))]
         hinted = [unquoted(headers[name]) for name in _TYPE_HEADERS if name in headers]
-        winner = next((it for it in named + hinted if it in self._handled), None)
         others: tuple[str, ...] = ()
-        if winner is None:
+        for winner in named + hinted:
+            if winner in self._handled:
+                break
+        else:
             winner, others = self._unhandled([chosen, *named], hinted, fields, source)
         return Identity(winner, others, *self._id_of(content, winner, winner in in_body))
 

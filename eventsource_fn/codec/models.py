@@ -100,6 +100,7 @@ class ModelAdapter:
         return body
 
     def _can_hold(self, name: str) -> bool:
+        """Unless the class has a field of that name for something else."""
         kinds = {"event_id": ("str", "uuid"), "occurred_at": ("datetime",)}.get(name, ("",))
         field = self._fields.get(name)
         return not field or any(kind in field.annotation.lower() for kind in kinds)

@@ -140,19 +140,17 @@ class Admission:
             message.results[0, handler.name] = result
         if not self._is_waiting:
             self._ran_ahead += [handler.name] if result else []
-        elif not (result and self._needs_no_turn() and message.acknowledge_if_done()):
+        elif not (self._needs_no_turn() and message.acknowledge_if_done()):
             self._wake()
 
     def _needs_no_turn(self) -> bool:
-        """Its only handler has run, and there is no span to record or straggler to wait for."""
-        has_one_handler = len(self._message.events[0].handlers) == 1
-        return has_one_handler and not self._intake.telemetry and not self._crew.watchdog.stragglers
+        """Every handler has run, and there is no span to record or straggler to wait for."""
+        if self._intake.telemetry or self._crew.watchdog.stragglers:
+            return False
+        return not self._handlers_to_run()
 
     def _passes_the_gates(self) -> bool:
         gates = self._crew.gates
-        if not gates:
-            self._ran_ahead.clear()
-            return True
         calls = Counter(each.name for each in self._handlers_to_run() if each.name in gates)
         # Always in one order, so that two messages never wait for each other's pass.
         for name in sorted(calls):

@@ -69,7 +69,7 @@ class Run(msgspec.Struct, eq=False):
     is_alone: bool
     trace: Trace | None = None
     first_failures: tuple[str, ...] = ()  # handlers that had not failed this event in this process
-    errors: tuple[Failure, ...] = ()
+    _errors: tuple[Failure, ...] = ()
     _is_cut_off: bool = False
     _place: int = -1  # of the event whose handlers are running
     _calls: dict[Call, None] = {}
@@ -92,7 +92,7 @@ class Run(msgspec.Struct, eq=False):
     def end(self, verdict: Verdict | None) -> None:
         if self.trace:
             self.trace.end(verdict)
-        for name, error in self.errors:  # Only now, so that a dead letter's record has them.
+        for name, error in self._errors:  # Only now, so that a dead letter's record has them.
             self.intake.tracebacks.trim(name, error)
 
     def cut_off(self) -> None:
@@ -120,15 +120,14 @@ class Run(msgspec.Struct, eq=False):
                 self._fail(place, NO_HANDLER, decoded.error)
                 continue
             for handler in decoded.handlers:
-                if message.results and (place, handler.name) in message.results:
+                if (place, handler.name) in message.results:
                     continue
                 if crew.outages.any_down and not self._may_call(handler.name, decoded):
                     self._fail(place, handler.name, NotYetError("not run, since it is down"))
                     continue
                 key, number = message.key, attempt.number
-                calls[Call(handler, decoded, self.delivery, key, number, intake, self._give_up)] = (
-                    None
-                )
+                call = Call(handler, decoded, self.delivery, key, number, intake, self._give_up)
+                calls[call] = None
         if not calls:
             return False
         self._between_calls = None
@@ -166,7 +165,7 @@ class Run(msgspec.Struct, eq=False):
     def _collect(self, call: Call, result: HandlerResult) -> bool:
         """Whether that was the last call."""
         if result.error is not None:
-            self.errors += ((result.handler, result.error),)
+            self._errors += ((result.handler, result.error),)
         if measure := self.intake.outlets.measure:
             measure(call, result)
         if limit := self.intake.rules.outage_limit:

@@ -40,8 +40,7 @@ class Coalescer(Generic[Item, Result]):
             return result
         future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self._waiting[future] = item
-        if not self._is_starting:
-            self._start()
+        self._start()
         try:
             return await future
         except asyncio.CancelledError:

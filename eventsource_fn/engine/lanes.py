@@ -73,12 +73,10 @@ class Lanes(Generic[T]):
 
     def free_slot(self, message: T) -> None:
         self._in_slots.discard(message)
-        if self._outlasters:
-            self._outlasters.discard(message)
+        self._outlasters.discard(message)
         if self._alone is message:
             self._alone = None
-        if not self._will_start:
-            self._start_soon()
+        self._start_soon()
 
     def park(self, message: T, keeps_key: bool) -> None:
         """For a long wait, during which a worker should fetch other messages in its place."""
@@ -86,7 +84,7 @@ class Lanes(Generic[T]):
         if not keeps_key:
             self._leave_lane(message)
         self._parked[message] = keeps_key
-        self.parked_count += 1 if message.key is None else self._weight(message)
+        self.parked_count += self._weight(message)
 
     def resume(self, message: T) -> None:
         if self._unpark(message):
@@ -99,7 +97,7 @@ class Lanes(Generic[T]):
             self._ready.pop(message, None)
             self._suspects.pop(message, None)
         self.free_slot(message)
-        if (message not in self._parked or self._unpark(message)) and message.key is not None:
+        if self._unpark(message):
             self._leave_lane(message)
 
     def behind(self, message: T) -> Iterator[T]:
@@ -124,13 +122,14 @@ class Lanes(Generic[T]):
             self._start_soon()
 
     def _weight(self, message: T) -> int:
-        return len(self._by_key[message.key]) if self._parked[message] else 1
+        has_lane = self._parked[message] and message.key is not None
+        return len(self._by_key[message.key]) if has_lane else 1
 
     def _unpark(self, message: T) -> bool:
         """Whether it is in its key's lane."""
         if message not in self._parked:
             return True
-        self.parked_count -= 1 if message.key is None else self._weight(message)
+        self.parked_count -= self._weight(message)
         return self._parked.pop(message)
 
     def _leave_lane(self, message: T) -> None:
@@ -147,8 +146,7 @@ class Lanes(Generic[T]):
 
     def _queue(self, message: T) -> None:
         (self._suspects if message.runs_alone else self._ready)[message] = None
-        if not self._will_start:
-            self._start_soon()
+        self._start_soon()
 
     def _end_burst(self, has_rested: bool = False) -> None:
         if not has_rested and time.monotonic() > (self._burst_ends or 0) + _BLOCKED:
@@ -173,7 +171,7 @@ class Lanes(Generic[T]):
                 return self._start_soon()
             if queue is self._suspects and not self._empty_the_slots():
                 return None
-            message, _ = queue.popitem(False)
+            message, _ = queue.popitem(last=False)
             self._alone = message if message.runs_alone else None
             in_slots.add(message)
             message.start()

@@ -24,7 +24,7 @@ from .clock import Clock, Timer
 from .decide import HOLD, Decision, decide, first_attempt
 from .intake import Intake
 from .reading import read
-from .results import Results, success_of, successes_of, verdict_of
+from .results import Results, ack_if_all_succeeded, successes_of, verdict_of
 from .tasks import Task
 from .telemetry import Trace
 from .values import NO_PROGRESS, Delivery, HandlerResult, Outcome, Progress, Verdict
@@ -152,7 +152,7 @@ class Lifecycle:
 
     def _enter(self, state: State) -> None:
         assert state in _NEXT_STATES[self.state], f"{self.state} to {state}"
-        if self.state is WAITING and self._parts.crew.outages.waiters:
+        if self.state is WAITING:
             self._parts.crew.outages.waiters.pop(self.wake, None)
         self.state = state
 
@@ -170,8 +170,10 @@ class Lifecycle:
         )(text)
 
     def acknowledge_if_done(self) -> bool:
-        """Nearly every attempt ends here: all its handlers have succeeded."""
-        verdict = success_of(self.results, self.delivery, self.events[0], self.attempt.number)
+        """Nearly every attempt ends here. Call it only once every handler has a result."""
+        verdict = ack_if_all_succeeded(
+            self.results, self.delivery, self.events[0], self.attempt.number
+        )
         if verdict:
             self._settle(verdict)
         return verdict is not None
@@ -345,7 +347,7 @@ class Lifecycle:
         intake, run, self._run = self._intake, self._run, None
         if self.admission:
             self.admission.end_turn()
-        if run and (run.trace or run.errors):
+        if run:
             run.end(verdict)
         if verdict and intake.telemetry:
             label = self._parts.manifest.label_of(verdict.event_type)

@@ -90,7 +90,6 @@ class Outages:
     def __init__(self) -> None:
         self._health: defaultdict[str, _Health] = defaultdict(_Health)
         self._down: dict[str, _Outage] = {}
-        self.any_down = self._down.keys()  # a live view, and so true while any handler is down
         self.waiters: dict[Callable[[], None], None] = {}  # called when any handler recovers
 
     def has_failed(self, name: str, event_id: str) -> bool:
@@ -136,6 +135,10 @@ class Outages:
                 del self._down[name]
                 log.error("%s is still failing at the outage limit, so attempts count again", name)
         return {name: outage.since for name, outage in self._down.items()}
+
+    @property
+    def any_down(self) -> bool:
+        return bool(self._down)
 
     def is_failing(self, name: str) -> bool:
         """Down, even past the outage limit. Safe to call from another thread."""

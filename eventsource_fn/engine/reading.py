@@ -11,7 +11,7 @@ from ..codec.content import Content
 from ..codec.decoding import Decoded, Decoder
 from ..codec.encoding import KEY_HEADER
 from .decide import Rules, is_for_another_group
-from .values import REPLAY_GROUP, Delivery
+from .values import Delivery
 
 
 def read(
@@ -20,7 +20,7 @@ def read(
     """Never raises: a message that cannot be decoded fails alone."""
     events = _decode(delivery, decoder, rules.source.name)
     first, key = events[0], delivery.key
-    if REPLAY_GROUP in delivery.headers and is_for_another_group(delivery, rules):
+    if is_for_another_group(delivery, rules):
         return [Decoded(first.event_type, first.event_id, {})], key
     if key is None and first.event is not None:
         try:

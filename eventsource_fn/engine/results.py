@@ -17,7 +17,7 @@ def successes_of(results: Results) -> Results:
     return {at: it for at, it in results.items() if it.error is None and it.handler != NO_HANDLER}
 
 
-def success_of(
+def ack_if_all_succeeded(
     results: Results, delivery: Delivery, first: Decoded, attempt: int
 ) -> Verdict | None:
     """None unless handlers have run, and none has failed."""

@@ -6,7 +6,7 @@ import asyncio
 import gc
 import sys
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextvars import Context
 from typing import Any, TypeVar
 
@@ -62,6 +62,18 @@ def start_eagerly(
     if sys.version_info >= (3, 12) and loop.get_task_factory() is None:
         return asyncio.Task(coroutine, loop=loop, context=context, eager_start=True)
     return loop.create_task(coroutine, context=context)
+
+
+async def errors_of(steps: Sequence[Awaitable[object]]) -> list[BaseException]:
+    """Wait for them all at once, and return what they raised, in their order."""
+    if len(steps) != 1:
+        results = await asyncio.gather(*steps, return_exceptions=True)
+        return [each for each in results if isinstance(each, BaseException)]
+    try:  # One emit, retry or dead letter is the usual case, and `gather` would only slow it.
+        await steps[0]
+    except Exception as error:
+        return [error]
+    return []
 
 
 def close_loop(loop: asyncio.AbstractEventLoop, seconds: float) -> None:

@@ -40,10 +40,12 @@ def open_store(app: Manifest, url: str | None = None) -> DedupeStore | None:
         raise ConfigurationError(f"{DEDUPE_STORE} must be {_FORMS}, not {address}")
     module, name, extra = SCHEMES[address.scheme]
     store: DedupeStore = getattr(import_with_extra(f"{__name__}.{module}", extra), name)(address)
-    return store if extra == "redis" else _Timed(store)  # Redis times each shared round trip.
+    return (
+        store if extra == "redis" else _WithTimeouts(store)
+    )  # Redis times each shared round trip.
 
 
-class _Timed:
+class _WithTimeouts:
     def __init__(self, store: DedupeStore) -> None:
         self._store = store
 

@@ -15,6 +15,7 @@ from aiokafka.protocol.admin import DescribeConfigsRequest
 from ...app.errors import BrokerError, ConfigurationError
 from ...codec.encoding import Message
 from ...codec.limits import MAX_BYTES
+from ...engine.tasks import errors_of
 from ...engine.values import Cause, Delivery
 from ..address import TLS_OPTIONS, Address
 from ..port import CONNECT_TIMEOUT, SEND_TIMEOUT, DeadLetterWriter, Sender, Settings
@@ -132,14 +133,8 @@ class KafkaSender(Sender, DeadLetterWriter):
                 await producer.send(topic, r.value, r.key, partition, headers=list(r.headers))
                 for r in records
             ]
-            if (
-                len(queued) == 1
-            ):  # An emit or a dead letter, as a rule: `gather` would only slow it.
-                await queued[0]
-                return
-            for result in await asyncio.gather(*queued, return_exceptions=True):
-                if isinstance(result, BaseException):
-                    raise result
+            if errors := await errors_of(queued):
+                raise errors[0]
 
     async def _started(self, default_codec: str = "none") -> Any:
         codec = self._codec or default_codec

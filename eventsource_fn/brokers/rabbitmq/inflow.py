@@ -17,7 +17,8 @@ from . import wire
 from .link import Link, parcel_from
 
 _POLL_SECONDS = 0.2
-_PORTION, _QUIET_ROUNDS = 64, 4
+_PORTION = 64  # arrivals that are enough to run and acknowledge together
+_QUIET_ROUNDS = 4  # of the event loop with no arrival, after which aiormq has nothing more
 _FIRST_PREFETCH = 2  # until the size of the messages is known
 _PREFETCH_BYTES = MOST_BYTES_IN_HAND * 3 // 4
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -11,6 +11,7 @@ from aio_pika.exceptions import ChannelNotFoundEntity, PublishError
 
 from ...app.errors import BrokerError
 from ...codec.encoding import Message
+from ...engine.tasks import errors_of
 from ...engine.values import Cause, Delivery
 from ..port import DeadLetterWriter, Sender, Settings
 from . import wire
@@ -66,20 +67,18 @@ class RabbitSender(Sender, DeadLetterWriter):
         is_large = any(len(parcel.body) > _LARGE_BYTES for parcel in parcels)
         using = self.link.aside if is_large else self.link.using
         async with using(f"publish to {queue or self.names.exchange} on") as channel:
-            results: list[BaseException | None] = []
+            errors: list[BaseException] = []
             for run in _runs_of_distinct_ids(parcels):
-                sends = [self._publish(channel, parcel, queue) for parcel in run]
-                results += await _outcomes_of(sends)
-            for result in results:
-                if isinstance(result, PublishError | ChannelNotFoundEntity):
+                errors += await errors_of([self._publish(channel, it, queue) for it in run])
+            if errors:
+                if isinstance(errors[0], PublishError | ChannelNotFoundEntity):
                     raise BrokerError(
                         f"the queue {queue} does not exist on {self.address}"
                         if queue
                         else f"no queue is bound to the exchange {self.names.exchange} on "
                         f"{self.address}: start a worker once, so that it makes its group's queue"
                     )
-                if isinstance(result, BaseException):
-                    raise result
+                raise errors[0]
 
     async def declare_dlq(self) -> None:
         names = self.names
@@ -107,16 +106,6 @@ class RabbitSender(Sender, DeadLetterWriter):
                 # meanwhile, so that publishes could not overlap.
                 wait=False,
             )
-
-
-async def _outcomes_of(sends: Sequence[Awaitable[None]]) -> Sequence[BaseException | None]:
-    if len(sends) != 1:
-        return await asyncio.gather(*sends, return_exceptions=True)
-    try:  # An emit, a retry or a dead letter, as a rule, which needs no task of its own.
-        await sends[0]
-    except Exception as error:
-        return [error]
-    return [None]
 
 
 def _runs_of_distinct_ids(parcels: Sequence[wire.Parcel]) -> Iterator[Iterable[wire.Parcel]]:

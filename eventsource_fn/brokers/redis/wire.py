@@ -43,11 +43,9 @@ class Names:
 
 
 def fields_of(message: Message) -> Fields:
-    headers = message.headers_with_key()
-    if "aggregate_id" in headers or not _BODY_ONLY.isdisjoint(headers):
-        headers = {k: v for k, v in headers.items() if k not in _BODY_ONLY}
-        if "aggregate_id" in headers:
-            headers.setdefault("tenant_id", "")
+    headers = {k: v for k, v in message.headers_with_key().items() if k not in _BODY_ONLY}
+    if "aggregate_id" in headers:
+        headers.setdefault("tenant_id", "")
     fields = _encoded(headers)
     fields[b"payload"] = message.body
     return fields
