@@ -14,10 +14,10 @@ from typing import NamedTuple
 import redis
 
 from eventsource_fn import App, Publisher, brokers
-from eventsource_fn.client.publisher import batches
+from eventsource_fn.brokers.publisher import batches
 from eventsource_fn.codec.encoding import Message, encode
-from eventsource_fn.worker.options import Options
-from eventsource_fn.worker.runner import Runner
+from eventsource_fn.hosts.worker.options import Options
+from eventsource_fn.hosts.worker.runner import Runner
 from tests.support import servers
 from tests.support.kafka_mock import KafkaMock
 

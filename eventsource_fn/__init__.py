@@ -3,9 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from .loading import collector_paused
+from .app.loading import collector_paused
 
 with collector_paused():
+    from .app.application import App
     from .app.context import Context
     from .app.errors import (
         BrokerError,
@@ -20,20 +21,19 @@ with collector_paused():
     from .app.events import Base64Bytes, DomainEvent, Event, RawEvent, Tick
     from .app.models import as_event
     from .app.signatures import Depends
-    from .application import App
-    from .client.memory import InMemoryEventBus
-    from .client.publisher import BlockingPublisher, Publisher
+    from .brokers.publisher import BlockingPublisher, Publisher
     from .engine.values import DeadLetter, FailureDetail
+    from .hosts.memory_bus import InMemoryEventBus
 
 if TYPE_CHECKING:
-    from .client.dead_letters import DeadLetters
-    from .worker.embedded import Worker
-    from .worker.health import Health
+    from .hosts.worker.embedded import Worker
+    from .hosts.worker.health import Health
+    from .ops.dead_letters import DeadLetters
 else:
     _MODULES = {
-        "DeadLetters": ".client.dead_letters",
-        "Health": ".worker.health",
-        "Worker": ".worker.embedded",
+        "DeadLetters": ".ops.dead_letters",
+        "Health": ".hosts.worker.health",
+        "Worker": ".hosts.worker.embedded",
     }
 
     def __getattr__(name: str) -> object:

@@ -12,7 +12,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from eventsource_fn import App, ConfigurationError, Context, Event, HandlerDispatchError
-from eventsource_fn.application import manifest_of
+from eventsource_fn.app.application import manifest_of
 from eventsource_fn.engine.dedupe import MemoryStore, Status
 from eventsource_fn.runtimes.aws import lambda_handler
 from eventsource_fn.stores import open_store

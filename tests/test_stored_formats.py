@@ -13,7 +13,7 @@ from azure.data.tables import TableClient
 from google.cloud import firestore
 
 from eventsource_fn import App, Context
-from eventsource_fn.application import manifest_of
+from eventsource_fn.app.application import manifest_of
 from eventsource_fn.brokers.azure import wire as storage
 from eventsource_fn.brokers.gcp import wire as pubsub
 from eventsource_fn.brokers.letters import progress_in

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 
-from ..engine.coalescing import Coalescer
+from .coalescing import Coalescer
 
 Entry = TypeVar("Entry")
 Reply = TypeVar("Reply")

@@ -14,9 +14,9 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
+from ..app.application import manifest_of
 from ..app.errors import ConfigurationError
 from ..app.text import one_line
-from ..application import manifest_of
 from ..deploy.generate import TARGETS
 from ..deploy.generate import generate as files_for
 from ..deploy.project import PYTHON_VERSIONS, Project, read_settings

@@ -16,8 +16,8 @@ import click
 from ..app.errors import ConfigurationError
 from ..app.text import one_line
 from ..app.units import SECONDS, seconds_in
-from ..client.dead_letters import DeadLetters
 from ..engine.values import DeadLetter
+from ..ops.dead_letters import DeadLetters
 from . import letters, options
 from .terminal import Terminal, configure_logging
 

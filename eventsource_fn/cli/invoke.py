@@ -10,16 +10,16 @@ from datetime import UTC, datetime
 
 import click
 
+from ..app.application import App, manifest_of
 from ..app.errors import ConfigurationError, HandlerDispatchError
 from ..app.events import tick_of
 from ..app.ids import default_id
-from ..application import App, manifest_of
 from ..codec.encoding import encode
 from ..codec.ticks import EARLY
 from ..engine.tasks import run_to_the_end
 from ..engine.values import Delivery, Outcome, Source, Verdict, raise_unless_done
+from ..hosts.function import Host
 from ..runtimes.aws.triggers import recognise
-from ..runtimes.host import Host
 from . import options
 from .events_file import read_events
 from .loading import load_app

@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 
+from ..app.application import App, manifest_of
 from ..app.errors import ConfigurationError
 from ..app.text import describe
 from ..app.variables import PREFIX
-from ..application import App, manifest_of
 from ..deploy.functions import python_functions
 from ..deploy.project import Entry, Project, Settings
 from ..deploy.template import Template, Unknown, text_of

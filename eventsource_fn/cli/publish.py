@@ -9,7 +9,7 @@ import click
 from .. import brokers
 from ..app.errors import BrokerError, ConfigurationError
 from ..brokers.port import Settings
-from ..client.publisher import batches
+from ..brokers.publisher import batches
 from ..codec.encoding import wrap
 from . import options
 from .events_file import EventsFile, read_events

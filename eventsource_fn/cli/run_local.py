@@ -24,9 +24,9 @@ from ..codec.decoding import messages_reader
 from ..codec.encoding import Message
 from ..engine.tasks import run_to_the_end
 from ..engine.values import Verdict
-from ..worker.emulated import EmulatedRunner
-from ..worker.options import Options
-from ..worker.runner import Feed, Observer, Runner
+from ..hosts.worker.emulated import EmulatedRunner
+from ..hosts.worker.options import Options
+from ..hosts.worker.runner import Feed, Observer, Runner
 from . import live_events, options, reloading
 from .events_file import read_events
 from .loading import load_app

@@ -11,8 +11,8 @@ from contextlib import suppress
 
 import msgspec
 
-from ..worker.embedded import Watched
-from ..worker.health import Health
+from ..hosts.worker.embedded import Watched
+from ..hosts.worker.health import Health
 from .signals import end_with_the_parent
 
 VARIABLE = "_EVENTSOURCE_FN_SUPERVISED"  # the worker's number, and its end of a pair of sockets

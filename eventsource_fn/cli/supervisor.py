@@ -18,7 +18,7 @@ import msgspec
 from prometheus_client import CollectorRegistry, generate_latest, multiprocess
 
 from ..app.policy import backoff
-from ..worker.health import READY, Health, serving
+from ..hosts.worker.health import READY, Health, serving
 from .supervised import PASSED_ON, VARIABLE
 
 log = logging.getLogger("eventsource_fn")

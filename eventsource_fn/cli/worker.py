@@ -15,8 +15,8 @@ from .. import logs
 from ..app.units import seconds_in
 from ..app.variables import BROKER, LOG_FORMAT, warn_of_unknown
 from ..engine.tasks import run_to_the_end
-from ..worker.embedded import Watched, require_a_server
-from ..worker.options import Options
+from ..hosts.worker.embedded import Watched, require_a_server
+from ..hosts.worker.options import Options
 from . import log_output, options
 from .loading import load_app
 from .signals import stopping_on_signals

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from ..app.application import App
 from ..app.errors import ConfigurationError
-from ..application import App
 from ..engine.threads import background_loop
+from ..hosts.function import Host
 from . import webhook
 from .guard import Guard
-from .host import Host
 
 
 def http_function(

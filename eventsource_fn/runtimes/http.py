@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
+from ..app.application import App
 from ..app.text import describe
-from ..application import App
+from ..hosts.function import Host
 from . import webhook
 from .guard import Guard
-from .host import Host
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]

@@ -10,15 +10,15 @@ from urllib.parse import unquote
 
 import msgspec
 
+from ..app.application import manifest_of
 from ..app.ids import default_id
 from ..app.text import describe
-from ..application import manifest_of
 from ..brokers.gcp.wire import SYSTEM as PUBSUB
 from ..brokers.gcp.wire import Pushed, last_part
 from ..brokers.letters import whole_number
 from ..codec.encoding import TRACE_HEADERS
 from ..engine.values import DONE, REPLAY_COUNT, REPLAY_GROUP, Delivery, Source
-from .host import Host
+from ..hosts.function import Host
 
 log = logging.getLogger("eventsource_fn")
 

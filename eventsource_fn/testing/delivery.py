@@ -12,24 +12,24 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from .. import service
+from ..app.application import App, manifest_of
 from ..app.context import Context
 from ..app.errors import ConfigurationError, Failure, HandlerDispatchError
 from ..app.events import Event
 from ..app.models import carried, own_object
 from ..app.routes import ANY_TYPE
 from ..app.signatures import Function
-from ..application import App, manifest_of
 from ..brokers import EMULATIONS
-from ..client.publisher import publish_with
+from ..brokers.publisher import publish_with
 from ..codec.emitting import Outbox
 from ..codec.encoding import NO_HEADERS, Outgoing
 from ..engine.threads import is_in_event_loop
 from ..engine.values import DeadLetter, Publish, Verdict
-from ..worker.emulated import EmulatedRunner
-from ..worker.options import Options
-from ..worker.runner import Observer
-from ..worker.scheduler import WallClock
+from ..hosts import service
+from ..hosts.worker.emulated import EmulatedRunner
+from ..hosts.worker.options import Options
+from ..hosts.worker.runner import Observer
+from ..hosts.worker.scheduler import WallClock
 from .bodies import Body, message_of
 
 FROM_LIFESPAN: Any = object()

@@ -11,9 +11,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
+from ..app.application import App, manifest_of
 from ..app.context import Context
 from ..app.errors import RetryLater
-from ..application import App, manifest_of
 from ..engine.threads import is_in_event_loop
 from .bodies import Body, message_of
 from .delivery import FROM_LIFESPAN, Overrides, deliver_async

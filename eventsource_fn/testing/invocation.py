@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..app.application import App
 from ..app.errors import HandlerDispatchError
-from ..application import App
-from ..deploy.payloads import LambdaContext
 from ..engine.dedupe import MemoryStore
 from ..engine.threads import is_in_event_loop
 from ..engine.values import Cause, Delivery, publish_nowhere
+from ..hosts.function import Host
 from ..runtimes import aws
-from ..runtimes.host import Host
+from ..runtimes.aws.payloads import LambdaContext
 from .delivery import FROM_LIFESPAN, Overrides, Result, standing_in
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote_plus
 
-from ..deploy.payloads import (
+from ..runtimes.aws.payloads import (
     LambdaContext,
     Payload,
     base64_of,

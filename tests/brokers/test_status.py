@@ -124,7 +124,7 @@ async def test_retention_keeps_what_any_group_still_needs(make_bus):
 
 @pytest.mark.parametrize("bus", BROKERS, indirect=True)
 async def test_a_paced_replay_takes_each_letter_once(bus, monkeypatch):
-    monkeypatch.setattr("eventsource_fn.client.dead_letters._LONGEST_SCAN", 0.25)
+    monkeypatch.setattr("eventsource_fn.ops.dead_letters._LONGEST_SCAN", 0.25)
     await bus.run(app := make_app(), *(order(f"e-{n}", permanent=True) for n in range(6)))
     now, times = datetime.now(UTC), []
     async with bus.dlq() as dlq, bus.worker(app) as log:

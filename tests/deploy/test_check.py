@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from samtranslator.translator.transform import transform
 
 from eventsource_fn import App, Context
+from eventsource_fn.app.application import manifest_of
 from eventsource_fn.app.schedules import Schedule
-from eventsource_fn.application import manifest_of
 from eventsource_fn.deploy.checks import check_template
 from eventsource_fn.deploy.cron import from_aws, to_aws
 from eventsource_fn.deploy.project import Entry, Project, Settings

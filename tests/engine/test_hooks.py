@@ -7,7 +7,7 @@ import pytest
 
 from eventsource_fn import App, ConfigurationError, Depends, Event, PermanentError
 from eventsource_fn.engine.values import Delivery, Source
-from eventsource_fn.runtimes.host import Host
+from eventsource_fn.hosts.function import Host
 from eventsource_fn.testing import deliver
 
 tenant = ContextVar("tenant", default=None)

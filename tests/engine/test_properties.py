@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eventsource_fn import App, Context, Event, HandlerDispatchError, PermanentError
+from eventsource_fn.hosts.function import Host
 from eventsource_fn.runtimes.aws import handler_for
-from eventsource_fn.runtimes.host import Host
 from eventsource_fn.testing import kafka_event, kinesis_event, lambda_context, sqs_event
 from eventsource_fn.testing.bodies import message_of
 from tests.support.buses import EmulatedBus, Log

@@ -18,10 +18,10 @@ from eventsource_fn.brokers.port import (
 )
 from eventsource_fn.engine.clock import Clock
 from eventsource_fn.engine.dedupe import MemoryStore
+from eventsource_fn.hosts.worker.emulated import EmulatedRunner
+from eventsource_fn.hosts.worker.options import Options
+from eventsource_fn.hosts.worker.runner import Runner
 from eventsource_fn.testing.bodies import message_of
-from eventsource_fn.worker.emulated import EmulatedRunner
-from eventsource_fn.worker.options import Options
-from eventsource_fn.worker.runner import Runner
 from tests.support.virtual import virtual
 
 TRAFFIC_SECONDS, PER_SECOND, KEYS = 90, 5, 30

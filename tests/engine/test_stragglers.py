@@ -10,8 +10,8 @@ import pytest
 from eventsource_fn import App, Context, HandlerDispatchError, ServiceError
 from eventsource_fn.engine import threads, watchdog
 from eventsource_fn.engine.dedupe import Status
+from eventsource_fn.hosts.function import Host
 from eventsource_fn.runtimes.aws import handler_for, lambda_handler
-from eventsource_fn.runtimes.host import Host
 from eventsource_fn.testing import deliver, kinesis_event, lambda_context, sqs_event
 from tests.support import until
 from tests.support.buses import EmulatedBus

@@ -15,7 +15,7 @@ import uuid
 import boto3
 import pytest
 
-from eventsource_fn.deploy.payloads import sqs_record
+from eventsource_fn.runtimes.aws.payloads import sqs_record
 from tests.support import ROOT, missing
 from tests.support.buses import SqsBus
 from tests.support.servers import HOST

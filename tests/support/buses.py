@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager
 import boto3
 
 from eventsource_fn import App, DeadLetters, brokers
+from eventsource_fn.hosts.worker.emulated import EmulatedRunner
+from eventsource_fn.hosts.worker.options import Options
+from eventsource_fn.hosts.worker.runner import Observer, Runner
 from eventsource_fn.testing.bodies import message_of
-from eventsource_fn.worker.emulated import EmulatedRunner
-from eventsource_fn.worker.options import Options
-from eventsource_fn.worker.runner import Observer, Runner
 
 from . import until
 from .orders import make_app

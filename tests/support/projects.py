@@ -4,7 +4,7 @@ import random
 from dataclasses import make_dataclass
 
 from eventsource_fn import App, Context, Tick, as_event
-from eventsource_fn.application import manifest_of
+from eventsource_fn.app.application import manifest_of
 from eventsource_fn.deploy.project import Entry, Project, Settings
 from eventsource_fn.runtimes.aws import DynamoDBChange, S3ObjectCreated
 

@@ -17,8 +17,8 @@ from typing import Any
 from redis.exceptions import ResponseError
 
 from ...app.routes import ANY_TYPE
-from ...engine.coalescing import Coalescer
 from ...engine.values import Cause, Delivery, Progress
+from ..coalescing import Coalescer
 from ..letters import progress_in, progress_text
 from ..port import (
     MOST_BYTES_IN_HAND,

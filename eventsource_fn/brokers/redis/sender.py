@@ -11,8 +11,8 @@ from typing import Any
 
 from ...app.errors import BrokerError
 from ...codec.encoding import Message
-from ...engine.coalescing import Coalescer
 from ...engine.values import Cause, Delivery
+from ..coalescing import Coalescer
 from ..port import CONNECT_TIMEOUT, DeadLetterWriter, Sender, Settings
 from . import wire
 from .client import Server, replies_of

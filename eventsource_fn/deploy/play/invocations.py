@@ -8,8 +8,8 @@ from typing import Any
 
 from ...codec.encoding import Message
 from ...engine.values import DONE
+from ...runtimes.aws.payloads import eventbridge_payload, sns_payload
 from ..findings import known, number
-from ..payloads import eventbridge_payload, sns_payload
 from ..template import dig, text_of
 from ..triggers import Trigger
 from .player import Player

@@ -9,16 +9,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ...app.application import App
 from ...app.errors import NO_HANDLER, HandlerDispatchError, UnfinishedError
 from ...app.variables import DEDUPE_STORE, PREFIX
-from ...application import App
 from ...codec.encoding import Message
 from ...engine.dedupe import MemoryStore
 from ...engine.values import DONE, Cause, Delivery, Outcome, Verdict, publish_nowhere
+from ...hosts.function import Host
 from ...runtimes.aws import UnknownPayloadError, handler_for
-from ...runtimes.host import Host
+from ...runtimes.aws.payloads import LambdaContext
 from ..findings import known
-from ..payloads import LambdaContext
 from ..template import Unknown, dig, text_of
 from ..triggers import Trigger
 

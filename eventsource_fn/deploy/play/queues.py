@@ -13,7 +13,7 @@ import msgspec
 from ...brokers.aws import wire
 from ...codec.encoding import Message
 from ...engine.values import DONE
-from ..payloads import sqs_record
+from ...runtimes.aws.payloads import sqs_record
 from ..queues import queue_of
 from ..template import Unknown, text_of
 from ..triggers import Trigger

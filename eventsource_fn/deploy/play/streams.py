@@ -13,8 +13,8 @@ import msgspec
 from ...app.errors import ConfigurationError
 from ...codec.encoding import Message
 from ...engine.values import DONE
+from ...runtimes.aws.payloads import Payload, dynamodb_record, kinesis_record
 from ..findings import known
-from ..payloads import Payload, dynamodb_record, kinesis_record
 from ..template import dig, text_of
 from ..triggers import Trigger
 from .player import TRIES_UNTIL_EXPIRY, Player

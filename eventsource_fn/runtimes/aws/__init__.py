@@ -14,15 +14,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ...app.application import App, manifest_of
 from ...app.errors import ConfigurationError, NoThreadsError
 from ...app.text import describe
 from ...app.variables import PARTIAL_BATCH
-from ...application import App, manifest_of
 from ...codec.aws_events import DynamoDBChange, S3Event, S3ObjectCreated, S3ObjectRemoved
 from ...engine.tasks import close_loop
 from ...engine.threads import is_in_event_loop
 from ...engine.values import DONE, Verdict, raise_unless_done
-from ..host import Host
+from ...hosts.function import Host
 from .triggers import Batch, UnknownPayloadError, names_no_type, recognise
 from .visibility import Visibility
 

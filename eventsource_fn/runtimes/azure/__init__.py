@@ -11,15 +11,15 @@ from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, List  # noqa: UP035
 
+from ...app.application import App, manifest_of
 from ...app.events import tick_of
-from ...application import App, manifest_of
 from ...brokers import import_with_extra
 from ...brokers.azure.wire import opened
 from ...brokers.letters import as_text
 from ...codec.encoding import PARTITION_KEY, encode
 from ...codec.times import read_time
 from ...engine.values import Delivery, Outcome, Source, raise_unless_done
-from ..host import Host
+from ...hosts.function import Host
 from .timer import Timer
 
 if TYPE_CHECKING:

@@ -10,10 +10,10 @@ from typing import Any
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.exposition import generate_latest
 
-from ..app.manifest import Manifest
-from ..engine.calls import Call
-from ..engine.telemetry import AGES, DURATIONS
-from ..engine.values import HandlerResult, Outcome, Readings, Verdict
+from ...app.manifest import Manifest
+from ...engine.calls import Call
+from ...engine.telemetry import AGES, DURATIONS
+from ...engine.values import HandlerResult, Outcome, Readings, Verdict
 
 
 class Metrics:

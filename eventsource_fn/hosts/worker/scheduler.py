@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ..app.schedules import Schedule
+    from ...app.schedules import Schedule
 
 log = logging.getLogger("eventsource_fn")
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import msgspec
 
-from ..app.errors import ConfigurationError
-from ..app.text import one_line
+from ...app.errors import ConfigurationError
+from ...app.text import one_line
 
 log = logging.getLogger("eventsource_fn")
 

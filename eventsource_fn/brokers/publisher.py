@@ -13,11 +13,11 @@ from .. import brokers
 from ..app.errors import BrokerError
 from ..app.handlers import check_timeout
 from ..app.models import carried
-from ..brokers.port import Sender
 from ..codec.encoding import Message, Outgoing, outgoing
 from ..engine import telemetry
 from ..engine.threads import background_loop, is_in_event_loop
 from ..engine.values import Publish
+from .port import Sender
 
 _BATCH = 500
 

@@ -13,19 +13,19 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from .. import brokers
+from ..app.application import App, manifest_of
 from ..app.errors import ConfigurationError
 from ..app.text import describe, one_line
 from ..app.variables import DEAD_LETTERS, LOG_FORMAT, TIMEOUT, default_emit_to, warn_of_unknown
-from ..application import App, manifest_of
 from ..brokers.port import DeadLetterWriter
-from ..client.publisher import Publisher, outlet_of
+from ..brokers.publisher import Publisher, outlet_of
 from ..engine.decide import Rules
 from ..engine.dedupe import DedupeStore
 from ..engine.intake import Intake, Outlets
 from ..engine.threads import ThreadCall
 from ..engine.values import Cause, Delivery, Publish, Source, Verdict, WriteDeadLetter
-from ..service import Service
 from ..stores import open_store
+from .service import Service
 
 log = logging.getLogger("eventsource_fn")
 

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
-from ..codec.encoding import Message
+from ...codec.encoding import Message
 
 Payload = dict[str, Any]
 

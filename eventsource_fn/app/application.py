@@ -7,29 +7,32 @@ import math
 import sys
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from typing import Any, Literal, Protocol, TypeVar, overload
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, overload
 
 from msgspec.structs import replace
 
-from .app.context import Context
-from .app.errors import ConfigurationError
-from .app.events import Event, Tick, refuse_unclear_bytes
-from .app.handlers import DEFAULT_TIMEOUT, Dedupe, Emits, Handler, check_timeout, inspect_handler
-from .app.lifespan import Lifespan
-from .app.manifest import BodyDecoder, Manifest, Upcast
-from .app.models import carried, is_event_class, own_object, type_name
-from .app.policy import RetryPolicy
-from .app.routes import classes_of, routes_of
-from .app.signatures import Function, accepts, name_of, routine_of
-from .engine.values import DeadLetter, Publish
-from .in_process import InProcess
+from .context import Context
+from .errors import ConfigurationError
+from .events import Event, Tick, refuse_unclear_bytes
+from .handlers import DEFAULT_TIMEOUT, Dedupe, Emits, Handler, check_timeout, inspect_handler
+from .lifespan import Lifespan
+from .manifest import BodyDecoder, Manifest, Upcast
+from .models import carried, is_event_class, type_name
+from .policy import RetryPolicy
+from .routes import classes_of, routes_of
+from .signatures import Function, accepts, name_of, routine_of
+
+if TYPE_CHECKING:
+    from ..engine.values import DeadLetter
+    from ..hosts.in_process import InProcess
 
 F = TypeVar("F", bound=Callable[..., Any])
 U = TypeVar("U", bound=Upcast)
 M = TypeVar(
     "M", bound=Callable[[Any, Context[Any], Callable[[], Awaitable[None]]], Awaitable[object]]
 )
-H = TypeVar("H", bound=Callable[[DeadLetter], object])
+H = TypeVar("H", bound=Callable[["DeadLetter"], object])
 
 
 class CanPublish(Protocol):
@@ -97,7 +100,6 @@ class App:
         self._lifespan = None if lifespan is None else Lifespan(lifespan, self)
         self._lifespans = [self._lifespan] if self._lifespan else []
         self._manifest: Manifest | None = None
-        self._in_process = InProcess(lambda: manifest_of(self))
 
     def __repr__(self) -> str:
         return f"App({self.name!r})"
@@ -173,7 +175,7 @@ class App:
         emits: Emits = None,
     ) -> Callable[[F], F]:
         """Run a function of a `Tick` whenever the five-field `cron` is due in `timezone`."""
-        from .app.schedules import Schedule  # Only apps with jobs pay for importing cronsim.
+        from .schedules import Schedule  # Only apps with jobs pay for importing cronsim.
 
         schedule = Schedule(cron, timezone)
         scope = sys._getframe(1).f_locals
@@ -246,13 +248,17 @@ class App:
 
     async def dispatch(self, event: object, *, publisher: CanPublish | None = None) -> None:
         """Run every handler of `event` once; raise `HandlerDispatchError` if any failed."""
-        await self._in_process.dispatch(
-            carried(event), _publish_of(publisher) if publisher else None
-        )
+        await self._in_process.dispatch(carried(event), publisher)
 
     async def close(self) -> None:
         """Exit the lifespans that `dispatch` entered, rather than when the event loop ends."""
         await self._in_process.close()
+
+    @cached_property
+    def _in_process(self) -> InProcess:
+        from ..hosts.in_process import InProcess  # It builds on this package, so it comes later.
+
+        return InProcess(lambda: manifest_of(self))
 
     def _add_upcasts(self, name: str, *functions: Upcast) -> None:
         # Two included apps may share one, and it must not run twice.
@@ -294,15 +300,6 @@ def manifest_of(app: App) -> Manifest:
             lifespans=tuple(app._lifespans),
         )
     return app._manifest
-
-
-def _publish_of(publisher: CanPublish) -> Publish:
-    # A user's object may have no field for the id that `emit` gave it. Our `Publisher` takes the
-    # object in its wrapper, which has that id; any other publisher gets the bare object.
-    is_ours = getattr(publisher, "_keeps_envelopes", False)
-    return lambda emitted: publisher.publish(
-        *(each.event if is_ours else own_object(each.event) for each in emitted)
-    )
 
 
 def _check_reading(type_field: object, id_field: object, default: object, decoder: object) -> None:

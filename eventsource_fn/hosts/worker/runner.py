@@ -11,11 +11,11 @@ from datetime import datetime
 
 import msgspec
 
-from .. import brokers
-from ..app.errors import BrokerError, ConfigurationError
-from ..app.events import tick_of
-from ..application import App, manifest_of
-from ..brokers.port import (
+from ... import brokers
+from ...app.application import App, manifest_of
+from ...app.errors import BrokerError, ConfigurationError
+from ...app.events import tick_of
+from ...brokers.port import (
     CONNECT_TIMEOUT,
     Consumer,
     DeadLetterWriter,
@@ -25,16 +25,16 @@ from ..brokers.port import (
     TellsTypes,
     Trims,
 )
-from ..client.publisher import Publisher, batches, outlet_of, publish_with
-from ..codec.encoding import Message
-from ..engine.calls import Call
-from ..engine.clock import Clock
-from ..engine.decide import Rules
-from ..engine.dedupe import DedupeStore
-from ..engine.intake import Intake, Outlets
-from ..engine.values import Delivery, HandlerResult, Publish, Readings, Source, Verdict
+from ...brokers.publisher import Publisher, batches, outlet_of, publish_with
+from ...codec.encoding import Message
+from ...engine.calls import Call
+from ...engine.clock import Clock
+from ...engine.decide import Rules
+from ...engine.dedupe import DedupeStore
+from ...engine.intake import Intake, Outlets
+from ...engine.values import Delivery, HandlerResult, Publish, Readings, Source, Verdict
+from ...stores import open_store
 from ..service import Service
-from ..stores import open_store
 from .chores import keep_counting, keep_trimming
 from .health import READY, Health
 from .monitor import LoopMonitor

@@ -9,14 +9,14 @@ from contextlib import ExitStack, contextmanager
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Self
 
-from ..app.errors import ConfigurationError
-from ..app.text import describe, one_line
-from ..app.units import seconds_in
-from ..app.variables import default_emit_to
-from ..application import App
-from ..brokers import EMULATIONS
-from ..brokers.address import Address
-from ..engine.values import Verdict
+from ...app.application import App
+from ...app.errors import ConfigurationError
+from ...app.text import describe, one_line
+from ...app.units import seconds_in
+from ...app.variables import default_emit_to
+from ...brokers import EMULATIONS
+from ...brokers.address import Address
+from ...engine.values import Verdict
 from .health import Health, serving
 from .options import Options
 from .runner import Observer, Runner

@@ -7,9 +7,9 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
-from .. import brokers
-from ..app.errors import BrokerError
-from ..brokers.port import Settings, Trims
+from ... import brokers
+from ...app.errors import BrokerError
+from ...brokers.port import Settings, Trims
 from ..service import Service
 
 log = logging.getLogger("eventsource_fn")

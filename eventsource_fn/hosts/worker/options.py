@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import msgspec
 
-from .. import brokers
-from ..app.errors import ConfigurationError
-from ..app.policy import RetryPolicy
-from ..application import App, manifest_of
-from ..brokers.port import Settings
+from ... import brokers
+from ...app.application import App, manifest_of
+from ...app.errors import ConfigurationError
+from ...app.policy import RetryPolicy
+from ...brokers.port import Settings
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):

@@ -12,23 +12,23 @@ from contextvars import ContextVar
 from typing import Any
 from weakref import WeakSet
 
-from .app.errors import ServiceError
-from .app.lifespan import Lifespan
-from .app.manifest import Manifest
-from .app.signatures import Function
-from .app.text import describe
-from .codec.decoding import Decoder
-from .engine.attempts import Crew
-from .engine.clock import Clock
-from .engine.dedupe import DedupeStore
-from .engine.intake import Intake
-from .engine.invoke import Invoker
-from .engine.lanes import Lanes
-from .engine.lifecycle import Lifecycle, Parts
-from .engine.outages import Outages
-from .engine.tasks import Tasks
-from .engine.values import Delivery, Readings, Verdict
-from .engine.watchdog import CLEANUP_SECONDS, Watchdog
+from ..app.errors import ServiceError
+from ..app.lifespan import Lifespan
+from ..app.manifest import Manifest
+from ..app.signatures import Function
+from ..app.text import describe
+from ..codec.decoding import Decoder
+from ..engine.attempts import Crew
+from ..engine.clock import Clock
+from ..engine.dedupe import DedupeStore
+from ..engine.intake import Intake
+from ..engine.invoke import Invoker
+from ..engine.lanes import Lanes
+from ..engine.lifecycle import Lifecycle, Parts
+from ..engine.outages import Outages
+from ..engine.tasks import Tasks
+from ..engine.values import Delivery, Readings, Verdict
+from ..engine.watchdog import CLEANUP_SECONDS, Watchdog
 
 log = logging.getLogger("eventsource_fn")
 
@@ -183,7 +183,7 @@ def _waiting_rooms(manifest: Manifest, tasks: Tasks) -> tuple[dict[str, Any], An
     limited = [it for it in manifest.handlers if it.concurrency or it.rate]
     if not limited and not any(it.batch for it in manifest.handlers):
         return {}, None
-    from .engine.admission import Admission
-    from .engine.gates import Gate
+    from ..engine.admission import Admission
+    from ..engine.gates import Gate
 
     return {it.name: Gate(it, tasks, keeps_rates.get()) for it in limited}, Admission

@@ -1,7 +1,7 @@
 """A bus with no broker."""
 
+from ..app.application import App
 from ..app.models import carried
-from ..application import App
 
 
 class InMemoryEventBus:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterator
 
-from .. import brokers
-from ..application import App
-from ..brokers.emulation import Emulation
-from ..codec.encoding import Message
-from ..engine.clock import FastForward
-from ..engine.dedupe import MemoryStore
-from ..engine.values import Publish, publish_nowhere
+from ... import brokers
+from ...app.application import App
+from ...brokers.emulation import Emulation
+from ...codec.encoding import Message
+from ...engine.clock import FastForward
+from ...engine.dedupe import MemoryStore
+from ...engine.values import Publish, publish_nowhere
 from .options import Options, settings_of
 from .runner import Observer, Runner
 from .scheduler import WallClock

@@ -10,9 +10,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from ..app.errors import BrokerError, FatalBrokerError
-from ..app.policy import backoff
-from ..brokers.port import (
+from ...app.errors import BrokerError, FatalBrokerError
+from ...app.policy import backoff
+from ...brokers.port import (
     MOST_BYTES_IN_HAND,
     MOST_IN_HAND,
     Consumer,
@@ -20,8 +20,8 @@ from ..brokers.port import (
     Leases,
     TellsTypes,
 )
-from ..engine.lanes import Lanes
-from ..engine.values import DONE, Delivery, Verdict
+from ...engine.lanes import Lanes
+from ...engine.values import DONE, Delivery, Verdict
 
 T = TypeVar("T")
 

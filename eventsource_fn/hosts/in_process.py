@@ -8,14 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from .app.events import Event
-from .app.manifest import Manifest
-from .codec.encoding import Outgoing, encode
-from .engine import telemetry
-from .engine.decide import Rules
-from .engine.dedupe import MemoryStore
-from .engine.intake import Intake, Outlets
-from .engine.values import MEMORY, Delivery, Publish, Source, Verdict, raise_unless_done
+from ..app.application import CanPublish
+from ..app.events import Event
+from ..app.manifest import Manifest
+from ..app.models import own_object
+from ..codec.encoding import Outgoing, encode
+from ..engine import telemetry
+from ..engine.decide import Rules
+from ..engine.dedupe import MemoryStore
+from ..engine.intake import Intake, Outlets
+from ..engine.values import MEMORY, Delivery, Publish, Source, Verdict, raise_unless_done
 from .service import Service, overrides, stand_ins
 
 _DIRECT = Source(system="memory", name="direct", retries=False)
@@ -30,7 +32,8 @@ class InProcess:
         self._services: dict[asyncio.AbstractEventLoop, Service] = {}
         self._users: Counter[Service | None] = Counter()  # calls, and one for being in `_services`
 
-    async def dispatch(self, event: Event, publish: Publish | None) -> None:
+    async def dispatch(self, event: Event, publisher: CanPublish | None) -> None:
+        publish = _publish_of(publisher) if publisher else None
         raise_unless_done(await self._run(_DIRECT, _deliveries([event]), publish))
 
     async def publish(self, events: Sequence[Event]) -> None:
@@ -88,6 +91,15 @@ class InProcess:
             self._services[loop] = service = Service(manifest.concurrency)
             self._users[service] = 1
         return self._services[loop]
+
+
+def _publish_of(publisher: CanPublish) -> Publish:
+    # A user's object may have no field for the id that `emit` gave it. Our `Publisher` takes the
+    # object in its wrapper, which has that id; any other publisher gets the bare object.
+    is_ours = getattr(publisher, "_keeps_envelopes", False)
+    return lambda emitted: publisher.publish(
+        *(each.event if is_ours else own_object(each.event) for each in emitted)
+    )
 
 
 @contextmanager

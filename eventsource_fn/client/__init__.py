@@ -1,1 +1,0 @@
-"""What a program calls to publish events, and to recover dead letters."""

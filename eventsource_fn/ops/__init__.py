@@ -1,0 +1,1 @@
+"""What someone on call asks of a broker."""
