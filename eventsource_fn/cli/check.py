@@ -34,8 +34,8 @@ def check(
     strict: bool,
 ) -> None:
     """Find settings in a SAM template that would lose this app's events. Exit 1 if any."""
-    from ..deploy.checks import check_template
-    from ..deploy.template_file import load_template
+    from ..deploy.check import check_template
+    from ..deploy.template.loading import load_template
 
     loaded = load_template(template, parameters)
     _, project = load_for_template(reference, loaded, functions)

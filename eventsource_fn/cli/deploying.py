@@ -36,7 +36,7 @@ _runtime_options = options.stack(
 @click.argument("folder", metavar="DIR", type=Path)
 def init(folder: Path) -> None:
     """Start a project that runs, passes its tests and deploys. Nothing is overwritten."""
-    from ..deploy.starter import write_starter
+    from ..deploy.generate.starter import write_starter
 
     with _writing():
         names = write_starter(folder)
@@ -133,7 +133,7 @@ def generate(
 @_runtime_options
 def build(reference: str, output: Path, target: str, **flags: Any) -> None:
     """Pack the project in this folder for deployment. On Lambda, the handler is handler.handler."""
-    from ..deploy.artifact.contents import build as pack
+    from ..deploy.build.contents import build as pack
 
     project = _project(reference, flags)
     with _writing():

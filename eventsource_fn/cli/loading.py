@@ -14,9 +14,10 @@ from ..app.application import App, manifest_of
 from ..app.errors import ConfigurationError
 from ..app.text import describe
 from ..app.variables import PREFIX
-from ..deploy.functions import python_functions
 from ..deploy.project import Entry, Project, Settings
-from ..deploy.template import Template, Unknown, text_of
+from ..deploy.template.functions import python_functions
+from ..deploy.template.model import Template
+from ..deploy.template.values import Unknown, text_of
 from .tracebacks import place_of
 
 

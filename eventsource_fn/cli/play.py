@@ -9,9 +9,9 @@ import click
 from ..app.text import one_line
 from ..app.variables import PREFIX
 from ..codec.decoding import messages_reader
-from ..deploy.functions import python_functions, running_the_app
 from ..deploy.play import player_for
-from ..deploy.template_file import load_template
+from ..deploy.template.functions import python_functions, running_the_app
+from ..deploy.template.loading import load_template
 from .events_file import EventsFile
 from .loading import load_for_template
 from .report import Report

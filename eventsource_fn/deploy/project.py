@@ -16,6 +16,15 @@ from msgspec import Meta
 from ..app.errors import ConfigurationError
 from ..app.manifest import Manifest
 from ..app.text import one_line
+from ..app.variables import DEAD_LETTERS, DEDUPE_STORE, EMIT_TO
+from ..brokers import DEAD_LETTER_SCHEMES, PUBLISH_SCHEMES
+from ..stores import SCHEMES as STORE_SCHEMES
+
+URL_SCHEMES = {
+    DEAD_LETTERS: DEAD_LETTER_SCHEMES,
+    EMIT_TO: PUBLISH_SCHEMES,
+    DEDUPE_STORE: STORE_SCHEMES,
+}
 
 _PythonVersion = Literal["3.11", "3.12", "3.13", "3.14"]
 PYTHON_VERSIONS = get_args(_PythonVersion)

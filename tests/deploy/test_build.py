@@ -118,6 +118,16 @@ def test_the_other_platforms_get_sources_that_run(tmp_path, target, arguments, r
     assert "no earlier build" in cli("build", "examples/orders.py", *flags, cwd=root, status=2).err
 
 
+def test_an_image_gets_every_module_of_this_package_though_a_folder_is_named_build(tmp_path):
+    cli("init", tmp_path)
+    cli("build", "app.py", "--target", "kubernetes", "--output", "out", cwd=tmp_path)
+    packed, original = (
+        {path.relative_to(root) for path in root.glob("eventsource_fn/**/*.py")}
+        for root in (tmp_path / "out", ROOT)
+    )
+    assert packed == original
+
+
 LIBRARY = """
 [build-system]
 requires = ["hatchling"]

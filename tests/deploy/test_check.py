@@ -12,10 +12,10 @@ from samtranslator.translator.transform import transform
 from eventsource_fn import App, Context
 from eventsource_fn.app.application import manifest_of
 from eventsource_fn.app.schedules import Schedule
-from eventsource_fn.deploy.checks import check_template
+from eventsource_fn.deploy.check import check_template
 from eventsource_fn.deploy.cron import from_aws, to_aws
 from eventsource_fn.deploy.project import Entry, Project, Settings
-from eventsource_fn.deploy.template_file import load_template
+from eventsource_fn.deploy.template.loading import load_template
 from examples.orders import OrderPlaced
 from examples.orders import app as example
 from tests.support import ROOT

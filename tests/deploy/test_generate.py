@@ -18,13 +18,13 @@ from samtranslator.translator.transform import transform
 
 from eventsource_fn import App, Context, Event, Tick
 from eventsource_fn.codec.encoding import wrap
-from eventsource_fn.deploy.checks import check_template
-from eventsource_fn.deploy.functions import python_functions
+from eventsource_fn.deploy.aws import bus_types
+from eventsource_fn.deploy.check import check_template
 from eventsource_fn.deploy.generate import generate
-from eventsource_fn.deploy.patterns import bus_types
 from eventsource_fn.deploy.play import player_for
-from eventsource_fn.deploy.template_file import load_template
-from eventsource_fn.deploy.triggers import triggers_of
+from eventsource_fn.deploy.template.functions import python_functions
+from eventsource_fn.deploy.template.loading import load_template
+from eventsource_fn.deploy.template.triggers import triggers_of
 from eventsource_fn.runtimes.aws import lambda_handler
 from eventsource_fn.testing import lambda_context, sqs_event
 from tests.support import ROOT

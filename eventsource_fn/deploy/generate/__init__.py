@@ -4,8 +4,7 @@ import importlib
 from pathlib import Path
 
 from ...app.errors import ConfigurationError
-from ..project import Project
-from ..variables import URL_SCHEMES
+from ..project import URL_SCHEMES, Project
 
 TARGETS = {
     "sam": "sam",

@@ -13,11 +13,9 @@ from ...app.errors import ConfigurationError
 from ...app.ids import derived_id
 from ...app.routes import ANY_TYPE
 from ...app.variables import DEAD_LETTERS, DEDUPE_STORE, EMIT_TO, PARTIAL_BATCH
+from ..aws import S3_TYPES, actions_for, bus_types, tick_input
 from ..cron import to_aws
-from ..jobs import tick_input
-from ..patterns import S3_TYPES, bus_types
 from ..project import Project, slug_of, unique_names
-from ..roles import actions_for
 from .wanted_triggers import WantedTrigger, triggers_in
 
 DLQ_RETENTION, QUEUE_RETENTION = 14 * 86_400, 7 * 86_400

@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from ..entry_points import GENERATED, LAMBDA_HANDLER
+from ..aws import GENERATED, LAMBDA_HANDLER
 from ..project import Entry, Project, Settings
 from . import reasons
 from .aws_plan import DLQ_RETENTION, QUEUE_RETENTION, STREAM_RETRIES, Mapping, Own, Plan, allowing

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from ..entry_points import LAMBDA_HANDLER
+from ..aws import LAMBDA_HANDLER
 from ..project import Project
 from . import reasons
 from .aws_plan import (

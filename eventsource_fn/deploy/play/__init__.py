@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ...app.errors import ConfigurationError
-from ..findings import UnresolvedError
-from ..functions import Function
-from ..triggers import triggers_of
+from ..template.functions import Function
+from ..template.triggers import triggers_of
+from ..template.values import UnresolvedError
 from .invocations import InvocationPlayer
 from .player import Player
 from .queues import QueuePlayer

@@ -9,9 +9,8 @@ from typing import Any
 from ...codec.encoding import Message
 from ...engine.values import DONE
 from ...runtimes.aws.payloads import eventbridge_payload, sns_payload
-from ..findings import known, number
-from ..template import dig, text_of
-from ..triggers import Trigger
+from ..template.triggers import Trigger
+from ..template.values import dig, known, number, text_of
 from .player import Player
 
 

@@ -18,9 +18,8 @@ from ...engine.values import DONE, Cause, Delivery, Outcome, Verdict, publish_no
 from ...hosts.function import Host
 from ...runtimes.aws import UnknownPayloadError, handler_for
 from ...runtimes.aws.payloads import LambdaContext
-from ..findings import known
-from ..template import Unknown, dig, text_of
-from ..triggers import Trigger
+from ..template.triggers import Trigger
+from ..template.values import Unknown, dig, known, text_of
 
 # With no limit AWS goes on for days; the play assumes that nothing changes after so many tries.
 TRIES_UNTIL_EXPIRY = 10

@@ -14,9 +14,9 @@ from ...brokers.aws import wire
 from ...codec.encoding import Message
 from ...engine.values import DONE
 from ...runtimes.aws.payloads import sqs_record
-from ..queues import queue_of
-from ..template import Unknown, text_of
-from ..triggers import Trigger
+from ..template.queues import queue_of
+from ..template.triggers import Trigger
+from ..template.values import Unknown, text_of
 from .player import TRIES_UNTIL_EXPIRY, Player
 
 

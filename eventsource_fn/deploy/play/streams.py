@@ -14,9 +14,8 @@ from ...app.errors import ConfigurationError
 from ...codec.encoding import Message
 from ...engine.values import DONE
 from ...runtimes.aws.payloads import Payload, dynamodb_record, kinesis_record
-from ..findings import known
-from ..template import dig, text_of
-from ..triggers import Trigger
+from ..template.triggers import Trigger
+from ..template.values import dig, known, text_of
 from .player import TRIES_UNTIL_EXPIRY, Player
 
 _Batch = list[tuple[str, Payload]]  # each record, with its sequence number

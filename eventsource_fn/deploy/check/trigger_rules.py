@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from ..app.errors import ConfigurationError
-from ..app.manifest import Manifest
-from ..app.variables import DEAD_LETTERS, PARTIAL_BATCH
-from .findings import Finding, known, number
-from .functions import LATEST
-from .queues import Queue, queue_of
-from .template import dig, text_of
-from .triggers import Trigger
+from ...app.errors import ConfigurationError
+from ...app.manifest import Manifest
+from ...app.variables import DEAD_LETTERS, PARTIAL_BATCH
+from ..template.functions import LATEST
+from ..template.queues import Queue, queue_of
+from ..template.triggers import Trigger
+from ..template.values import dig, known, number, text_of
+from .findings import Finding
 
 Rule = Callable[[Manifest, Trigger], Iterator[Finding]]
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from ..app.variables import PARTIAL_BATCH
-from ..runtimes.aws import partial_sources
-from .findings import known, number
+from ...app.variables import PARTIAL_BATCH
+from ...runtimes.aws import partial_sources
 from .functions import INVOKE_CONFIG, LATEST, Function
-from .template import Link, Template, Unknown, dig, listed, text_of
+from .model import Template
+from .values import Link, Unknown, dig, known, listed, number, text_of
 
 _SAM_EVENTS = {
     "SQS": "sqs",

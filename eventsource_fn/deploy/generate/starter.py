@@ -6,9 +6,9 @@ import json
 import os
 from pathlib import Path
 
-from ..app.errors import ConfigurationError
-from .generate.sam import MAKEFILE, makefile
-from .project import Entry, Settings, slug_of
+from ...app.errors import ConfigurationError
+from ..project import Entry, Settings, slug_of
+from .sam import MAKEFILE, makefile
 
 _APP = """\
 from decimal import Decimal

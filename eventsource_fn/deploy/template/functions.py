@@ -6,12 +6,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..app.errors import ConfigurationError
-from ..app.variables import PREFIX
-from .entry_points import LAMBDA_HANDLER, Runs, what_runs
-from .findings import number
-from .project import Project
-from .template import Link, Template, Unknown, dig, text_of
+from ...app.errors import ConfigurationError
+from ...app.variables import PREFIX
+from ..aws import LAMBDA_HANDLER
+from ..project import Project
+from .entry_points import Runs, what_runs
+from .model import Template
+from .values import Link, Unknown, dig, number, text_of
 
 LATEST = "$LATEST"
 INVOKE_CONFIG = "AWS::Lambda::EventInvokeConfig"

@@ -8,22 +8,13 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ..app.manifest import Manifest
-from ..app.routes import ANY_TYPE
-from ..app.variables import EMIT_TO
-from ..codec.aws_events import DynamoDBChange, S3Event
+from ...app.manifest import Manifest
+from ...app.variables import EMIT_TO
+from ..aws import S3_TYPES, bus_types
+from ..template.functions import Function
+from ..template.triggers import Trigger
+from ..template.values import Unknown, dig, first_unknown, listed, scheme_and_location, text_of
 from .findings import Finding
-from .functions import Function
-from .template import Unknown, dig, first_unknown, listed, scheme_and_location, text_of
-from .triggers import Trigger
-
-S3_TYPES = {"Object Created": "S3ObjectCreated", "Object Deleted": "S3ObjectRemoved"}
-
-
-def bus_types(app: Manifest) -> list[str]:
-    """Those that it handles, but for the records of S3 and DynamoDB."""
-    records = {n for n, it in app.routes.items() if issubclass(it.cls, S3Event | DynamoDBChange)}
-    return sorted(app.handled_types - records - {ANY_TYPE, *S3_TYPES})
 
 
 def check_patterns(app: Manifest, triggers: list[Trigger]) -> Iterator[Finding]:

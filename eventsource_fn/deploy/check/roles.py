@@ -9,11 +9,11 @@ from typing import Any
 
 import msgspec
 
-from ..app.manifest import Manifest
-from ..app.variables import DEAD_LETTERS, DEDUPE_STORE, EMIT_TO
-from .findings import Finding
-from .functions import Function
-from .template import (
+from ...app.manifest import Manifest
+from ...app.variables import DEAD_LETTERS, DEDUPE_STORE, EMIT_TO
+from ..aws import SERVICES, Service
+from ..template.functions import Function
+from ..template.values import (
     Link,
     Unknown,
     dig,
@@ -23,26 +23,9 @@ from .template import (
     scheme_and_location,
     text_of,
 )
+from .findings import Finding
 
-
-class _Service(msgspec.Struct, frozen=True):
-    resource_type: str = ""
-    name_key: str = ""
-    calls: list[str] = []
-    probes: list[str] = []  # only tried, to find a wrong name early
-
-
-_SERVICES = {  # by a URL's scheme
-    "sqs": _Service("AWS::SQS::Queue", "QueueName", ["sqs:SendMessage"], ["sqs:GetQueueUrl"]),
-    "sns": _Service("AWS::SNS::Topic", "TopicName", ["sns:Publish"]),
-    "eventbridge": _Service(
-        "AWS::Events::EventBus", "Name", ["events:PutEvents"], ["events:DescribeEventBus"]
-    ),
-    "dynamodb": _Service(
-        "AWS::DynamoDB::Table", "TableName", ["dynamodb:DeleteItem", "dynamodb:PutItem"]
-    ),
-}
-# Those of SAM's policy templates that allow any of the above.
+# Those of SAM's policy templates that allow an action of `SERVICES`.
 _TEMPLATES = {
     "SQSSendMessagePolicy": ["sqs:SendMessage*"],
     "SNSPublishMessagePolicy": ["sns:Publish"],
@@ -68,17 +51,12 @@ class _Grant(msgspec.Struct, frozen=True):
     is_denial: bool = False
 
 
-def actions_for(scheme: str) -> list[str]:
-    service = _SERVICES.get(scheme, _Service())
-    return sorted(service.calls + service.probes)
-
-
 def check_role(app: Manifest, function: Function) -> Iterator[Finding]:
     used = [DEAD_LETTERS] + [EMIT_TO] * app.may_emit + [DEDUPE_STORE] * bool(app.dedupe_handlers)
     grants = list(_grants(function))
     for variable in used:
         scheme, location = scheme_and_location(function.variable(variable))
-        service = _SERVICES.get(scheme, _Service())
+        service = SERVICES.get(scheme, Service())
         resource = function.template.find(service.resource_type, location, service.name_key)
         names = {resource, last_name(location)}
         for action in service.calls:

@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from pathlib import Path
 
-from .project import Project
-from .template import Template, dig
-
-LAMBDA_HANDLER = "handler.handler"  # in what `build` makes
-GENERATED = "EventsourceFnApp"  # in the metadata of a function that `generate` has written
+from ..aws import GENERATED, LAMBDA_HANDLER
+from ..project import Project
+from .model import Template
+from .values import dig
 
 _MOST_FILES = 300
 

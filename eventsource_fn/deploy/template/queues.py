@@ -7,9 +7,9 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
-from .findings import UnresolvedError, known, number
-from .template import Link, Template, Unknown, dig, listed, text_of
+from .model import Template
 from .triggers import Trigger
+from .values import Link, Unknown, UnresolvedError, dig, known, listed, number, text_of
 
 _FOUR_DAYS = 345_600
 

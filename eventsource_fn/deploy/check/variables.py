@@ -4,19 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..app.manifest import Manifest
-from ..app.variables import DEAD_LETTERS, DEDUPE_STORE, EMIT_TO, unknown_among
-from ..brokers import DEAD_LETTER_SCHEMES, PUBLISH_SCHEMES
-from ..stores import SCHEMES as STORE_SCHEMES
-from .findings import Finding, known
-from .functions import Function
-from .template import QUEUE_URL, dig, listed, scheme_and_location, text_of
-
-URL_SCHEMES = {
-    DEAD_LETTERS: DEAD_LETTER_SCHEMES,
-    EMIT_TO: PUBLISH_SCHEMES,
-    DEDUPE_STORE: STORE_SCHEMES,
-}
+from ...app.manifest import Manifest
+from ...app.variables import DEDUPE_STORE, EMIT_TO, unknown_among
+from ..project import URL_SCHEMES
+from ..template.functions import Function
+from ..template.model import QUEUE_URL
+from ..template.values import dig, known, listed, scheme_and_location, text_of
+from .findings import Finding
 
 
 def check_variable(app: Manifest, function: Function, name: str) -> Iterator[Finding]:

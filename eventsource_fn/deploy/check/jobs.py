@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
-from ..app.events import Tick, wire_name
-from ..app.manifest import Manifest
-from ..app.schedules import Schedule
-from ..codec.ticks import choose_job
-from .cron import from_aws, to_aws
-from .findings import Finding, UnresolvedError, known
-from .template import dig, text_of
-from .triggers import Trigger
+from ...app.events import Tick, wire_name
+from ...app.manifest import Manifest
+from ...app.schedules import Schedule
+from ...codec.ticks import choose_job
+from ..aws import tick_input
+from ..cron import from_aws, to_aws
+from ..template.triggers import Trigger
+from ..template.values import UnresolvedError, dig, known, text_of
+from .findings import Finding, unresolved
 
 _UTC_NAMES = ("UTC", "Etc/UTC")
 
@@ -36,7 +37,7 @@ def check_jobs(app: Manifest, function: str, triggers: list[Trigger]) -> Iterato
                 yield Finding("loss", trigger.name, f"it runs {named}, so every tick fails", fix)
         except UnresolvedError as error:
             is_certain = False
-            yield error.finding(trigger.name)
+            yield unresolved(trigger.name, error)
     for job, schedule in unscheduled.items():
         yield Finding(
             "loss" if is_certain else "unchecked",
@@ -120,8 +121,3 @@ def _settings(schedule: Schedule) -> str:
     if expression is None:
         return f"a simpler cron in the code as well: AWS has no form for '{schedule.cron}'"
     return f"ScheduleExpression: {expression}, ScheduleExpressionTimezone: {schedule.timezone}"
-
-
-def tick_input(job: str) -> str:
-    instant = "<aws.scheduler.scheduled-time>"
-    return json.dumps({"event_type": wire_name(Tick), "job": job, "scheduled_at": instant})

@@ -9,10 +9,11 @@ from typing import Any
 
 import yaml
 
-from ..app.errors import ConfigurationError
-from ..app.text import one_line
-from ..codec.limits import MAX_DEPTH
-from .template import Template, dig
+from ...app.errors import ConfigurationError
+from ...app.text import one_line
+from ...codec.limits import MAX_DEPTH
+from .model import Template
+from .values import dig
 
 _MAX_BYTES = 2**20  # CloudFormation's own limit
 _MOST_VALUES = 500_000  # YAML aliases can make a small file unfold into billions.

@@ -6,18 +6,20 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from ..app.manifest import Manifest
-from .entry_points import LAMBDA_HANDLER, Runs, what_runs
-from .findings import Finding, UnresolvedError, number
-from .functions import Function, python_functions, running_the_app
+from ...app.manifest import Manifest
+from ..aws import LAMBDA_HANDLER
+from ..project import URL_SCHEMES, Project
+from ..template.entry_points import Runs, what_runs
+from ..template.functions import Function, python_functions, running_the_app
+from ..template.model import Template
+from ..template.triggers import Trigger, triggers_of
+from ..template.values import UnresolvedError, number
+from .findings import Finding, unresolved
 from .jobs import check_jobs, scheduled_jobs
 from .patterns import check_own_events, check_patterns
-from .project import Project
 from .roles import check_role
-from .template import Template
 from .trigger_rules import RULES
-from .triggers import Trigger, triggers_of
-from .variables import URL_SCHEMES, check_spelling, check_variable
+from .variables import check_spelling, check_variable
 
 
 def check_template(
@@ -63,7 +65,7 @@ def _unless_unresolved(rule: Iterator[Finding], resource: str) -> Iterator[Findi
     try:
         yield from rule
     except UnresolvedError as error:
-        yield error.finding(resource)
+        yield unresolved(resource, error)
 
 
 def _handler(project: Project, function: Function) -> Iterator[Finding]:

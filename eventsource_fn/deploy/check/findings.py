@@ -1,0 +1,21 @@
+"""What `check` reports, and how a rule says that it could not tell."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import msgspec
+
+from ..template.values import UnresolvedError
+
+
+class Finding(msgspec.Struct, frozen=True):
+    level: Literal["loss", "unchecked", "note"]
+    resource: str
+    problem: str
+    fix: str
+
+
+def unresolved(resource: str, error: UnresolvedError) -> Finding:
+    fix = "look at it by hand, or give parameters their values with --parameter KEY=VALUE"
+    return Finding("unchecked", resource, str(error), fix)
