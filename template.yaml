@@ -23,6 +23,7 @@ Resources:
           EVENTSOURCE_FN_PARTIAL_BATCH: sqs
           EVENTSOURCE_FN_DEAD_LETTERS: !Sub 'sqs://${OrdersDlq.QueueName}'
           EVENTSOURCE_FN_EMIT_TO: !Sub 'eventbridge://${OrdersBus}'
+          EVENTSOURCE_FN_DEDUPE_STORE: !Sub 'dynamodb://${DedupeTable}'
       EventInvokeConfig:
         DestinationConfig:
           OnFailure:
@@ -36,6 +37,13 @@ Resources:
             - Effect: Allow
               Action: ['events:DescribeEventBus', 'events:PutEvents']
               Resource: [!GetAtt OrdersBus.Arn]
+            - Effect: Allow
+              Action:
+                - dynamodb:BatchGetItem
+                - dynamodb:BatchWriteItem
+                - dynamodb:DeleteItem
+                - dynamodb:PutItem
+              Resource: [!GetAtt DedupeTable.Arn]
             - Effect: Allow
               Action:
                 - sqs:ChangeMessageVisibility
@@ -87,6 +95,22 @@ Resources:
     Type: AWS::Events::EventBus
     Properties:
       Name: !Sub '${AWS::StackName}-orders'
+
+  # It records which handlers have succeeded for a message that is partly done, so that a retry runs
+  # only the others. The records of `dedupe` are here too.
+  DedupeTable:
+    Type: AWS::DynamoDB::Table
+    Properties:
+      BillingMode: PAY_PER_REQUEST
+      AttributeDefinitions:
+        - AttributeName: id
+          AttributeType: S
+      KeySchema:
+        - AttributeName: id
+          KeyType: HASH
+      TimeToLiveSpecification:
+        AttributeName: expires_at
+        Enabled: true
 
   # The types that the app handles, those that it emits itself among them.
   BusRule:
@@ -181,3 +205,5 @@ Outputs:
     Value: !GetAtt OrdersDlq.QueueName
   BusName:
     Value: !Ref OrdersBus
+  DedupeName:
+    Value: !Ref DedupeTable

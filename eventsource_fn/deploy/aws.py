@@ -22,6 +22,7 @@ class Service(msgspec.Struct, frozen=True):
     name_key: str = ""
     calls: list[str] = []
     probes: list[str] = []  # only tried, to find a wrong name early
+    progress_calls: list[str] = []  # a store's, for progress; its `calls` are for dedupe
 
 
 SERVICES = {  # by a URL's scheme
@@ -31,14 +32,17 @@ SERVICES = {  # by a URL's scheme
         "AWS::Events::EventBus", "Name", ["events:PutEvents"], ["events:DescribeEventBus"]
     ),
     "dynamodb": Service(
-        "AWS::DynamoDB::Table", "TableName", ["dynamodb:DeleteItem", "dynamodb:PutItem"]
+        "AWS::DynamoDB::Table",
+        "TableName",
+        ["dynamodb:DeleteItem", "dynamodb:PutItem"],
+        progress_calls=["dynamodb:BatchGetItem", "dynamodb:BatchWriteItem"],
     ),
 }
 
 
 def actions_for(scheme: str) -> list[str]:
     service = SERVICES.get(scheme, Service())
-    return sorted(service.calls + service.probes)
+    return sorted(service.calls + service.probes + service.progress_calls)
 
 
 def bus_types(app: Manifest) -> list[str]:

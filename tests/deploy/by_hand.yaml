@@ -69,7 +69,11 @@ Resources:
               Action: [events:DescribeEventBus, events:PutEvents]
               Resource: !GetAtt OrdersBus.Arn
             - Effect: Allow
-              Action: [dynamodb:PutItem, dynamodb:DeleteItem]
+              Action:
+                - dynamodb:BatchGetItem
+                - dynamodb:BatchWriteItem
+                - dynamodb:DeleteItem
+                - dynamodb:PutItem
               Resource: !GetAtt DedupeTable.Arn
             - Effect: Allow
               Action: [sqs:ReceiveMessage, sqs:DeleteMessage, sqs:GetQueueAttributes]

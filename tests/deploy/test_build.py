@@ -118,6 +118,22 @@ def test_the_other_platforms_get_sources_that_run(tmp_path, target, arguments, r
     assert "no earlier build" in cli("build", "examples/orders.py", *flags, cwd=root, status=2).err
 
 
+@pytest.mark.parametrize(
+    ("target", "client"), [("gcp", "google-cloud-firestore"), ("azure", "azure-data-tables")]
+)
+def test_a_function_gets_the_client_of_its_store_without_dedupe(tmp_path, target, client):
+    cli("init", tmp_path)
+    cli("build", "app.py", "--target", target, "--output", "out", cwd=tmp_path)
+    assert client in (tmp_path / "out/requirements.txt").read_text()
+
+
+def test_lambda_gets_the_client_of_a_store_that_the_settings_name(tmp_path):
+    cli("init", tmp_path)
+    store = "--env", "EVENTSOURCE_FN_DEDUPE_STORE=rediss://theirs"
+    cli("build", "app.py", *store, "--output", "out", cwd=tmp_path)
+    assert (tmp_path / "out/redis/__init__.py").exists()
+
+
 def test_an_image_gets_every_module_of_this_package_though_a_folder_is_named_build(tmp_path):
     cli("init", tmp_path)
     cli("build", "app.py", "--target", "kubernetes", "--output", "out", cwd=tmp_path)

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import re
 import subprocess
 import sys
 
@@ -402,28 +403,55 @@ def with_receipts():
     return app
 
 
-@pytest.mark.parametrize(
-    ("policies", "key", "expected"),
-    [
-        ("Policies: [DynamoDBCrudPolicy: {TableName: !Ref T}]", "id", set()),
-        ("Policies: AmazonDynamoDBFullAccess", "pk", {("loss", "T")}),
-        ("Policies: [DynamoDBWritePolicy: {TableName: !Ref T}]", "id", {("loss", "Fn")}),
-        ("Policies: [DynamoDBCrudPolicy: {TableName: other}]", "id", {("loss", "Fn")}),
-        ("Policies: [OurOwnPolicy]", "id", {("unchecked", "Fn")}),
-        ("Role: 'arn:aws:iam::1:role/r'", "id", {("unchecked", "Fn")}),
-        ("Role: !GetAtt R.Arn", "id", set()),
-    ],
-)
-def test_the_dedupe_table_and_the_right_to_use_it(tmp_path, policies, key, expected):
+def with_a_store(policies, key="id"):
     variables = "Environment: {Variables: {EVENTSOURCE_FN_DEDUPE_STORE: !Sub 'dynamodb://${T}'}}"
-    text = PUBLISHED.replace("AutoPublishAlias: live", f"{variables}, {policies}") + (
+    return PUBLISHED.replace("AutoPublishAlias: live", f"{variables}, {policies}") + (
         "  T: {Type: 'AWS::Serverless::SimpleTable', "
         f"Properties: {{PrimaryKey: {{Name: {key}, Type: String}}}}}}\n"
         "  R: {Type: 'AWS::IAM::Role'}\n"
         "  P: {Type: 'AWS::IAM::Policy', Properties: {Roles: [!Ref R], PolicyDocument: "
         "{Statement: {Effect: Allow, Action: 'dynamodb:*Item', Resource: '*'}}}}"
     )
-    assert summary(tmp_path, text, with_receipts()) == expected
+
+
+READ, WRITE = (f"DynamoDB{it}Policy: {{TableName: !Ref T}}" for it in ("Read", "Write"))
+LOSS, UNCHECKED, NOTE = ((level, "Fn") for level in ("loss", "unchecked", "note"))
+
+
+@pytest.mark.parametrize(
+    ("policies", "key", "with_dedupe", "without_dedupe"),
+    [
+        ("Policies: [DynamoDBCrudPolicy: {TableName: !Ref T}]", "id", set(), set()),
+        ("Policies: AmazonDynamoDBFullAccess", "pk", {("loss", "T")}, {("note", "T")}),
+        (f"Policies: [{WRITE}]", "id", {LOSS, NOTE}, {NOTE}),
+        (f"Policies: [{READ}, {WRITE}]", "id", {LOSS}, set()),
+        ("Policies: [DynamoDBCrudPolicy: {TableName: other}]", "id", {LOSS, NOTE}, {NOTE}),
+        ("Policies: [OurOwnPolicy]", "id", {UNCHECKED, NOTE}, {NOTE}),
+        ("Role: 'arn:aws:iam::1:role/r'", "id", {UNCHECKED, NOTE}, {NOTE}),
+        ("Role: !GetAtt R.Arn", "id", set(), set()),
+    ],
+)
+def test_the_stores_table_and_the_right_to_use_it(
+    tmp_path, policies, key, with_dedupe, without_dedupe
+):
+    text = with_a_store(policies, key)
+    assert summary(tmp_path, text, with_receipts()) == with_dedupe
+    assert summary(tmp_path, text) == without_dedupe
+
+
+def test_a_role_without_the_batch_actions_gets_one_note_and_passes(tmp_path):
+    (tmp_path / "t").write_text(re.sub(r" +- dynamodb:Batch\w+\n", "", TEMPLATE))
+    out = cli("check", "examples/orders.py", "--template", tmp_path / "t", "--strict").out
+    actions = "dynamodb:BatchGetItem and dynamodb:BatchWriteItem"
+    assert out.startswith(f"note      OrdersFunction: its role lacks {actions}, so a redelivery")
+    assert out.count("fix:") == out.count(f"fix: allow {actions} on DedupeTable") == 1
+
+
+def test_only_dedupe_demands_a_store_but_any_store_must_be_a_url(tmp_path):
+    assert summary(tmp_path, PUBLISHED) == set()
+    assert summary(tmp_path, PUBLISHED, with_receipts()) == {LOSS}
+    no_scheme = with_a_store("Role: !GetAtt R.Arn").replace("dynamodb://", "")
+    assert summary(tmp_path, no_scheme) == {LOSS}
 
 
 OTHERS = """

@@ -152,6 +152,8 @@ def test_the_role_has_exactly_what_the_function_and_its_poller_call(aws_calls, t
     allowed = {action for each in statements["Statement"] for action in each["Action"]}
     assert allowed == {
         *aws_calls[0],
+        "dynamodb:BatchGetItem",
+        "dynamodb:BatchWriteItem",
         "sqs:ReceiveMessage",
         "sqs:DeleteMessage",
         "sqs:GetQueueAttributes",
@@ -166,15 +168,49 @@ def test_sams_own_policies_are_enough_at_the_cost_of_one_probe_each(aws_calls):
     assert calls["sqs:SendMessage"] in (1, 2)  # The two dead letters may share a request.
 
 
-def test_an_app_that_neither_emits_nor_dedupes_gets_no_bus_and_no_table(tmp_path):
+def quiet_app():
     app = App("quiet")
 
     @app.handler(emits=())
     def note(event: Order, ctx: Context): ...
 
-    assert not re.search(
-        "EventBus|DynamoDB|events:", generate(project_of(app), tmp_path, "sam")["template.yaml"]
-    )
+    return app
+
+
+def test_an_app_that_does_not_emit_gets_no_bus(tmp_path):
+    text = generate(project_of(quiet_app()), tmp_path, "sam")["template.yaml"]
+    assert not re.search("EventBus|events:", text)
+
+
+TABLE_ACTIONS = [f"dynamodb:{it}Item" for it in ("BatchGet", "BatchWrite", "Delete", "Put")]
+
+
+@pytest.mark.parametrize(
+    ("target", "parts"),
+    [
+        ("sam", ["AWS::DynamoDB::Table", "dynamodb://", "expires_at", *TABLE_ACTIONS]),
+        ("terraform-aws", ["aws_dynamodb_table", "dynamodb://", "expires_at", *TABLE_ACTIONS]),
+        ("terraform-gcp", ['"firestore"', "firestore://", "expires_at", "roles/datastore.user"]),
+        ("azure", ["azuretable://"]),
+    ],
+)
+def test_every_function_gets_a_store_unless_the_settings_name_one(target, parts, tmp_path):
+    def text_with(**variables):
+        project = project_of(quiet_app(), variables=variables)
+        return "".join(generate(project, tmp_path, target).values())
+
+    made, named = text_with(), text_with(EVENTSOURCE_FN_DEDUPE_STORE="redis://theirs")
+    assert [it for it in ("EVENTSOURCE_FN_DEDUPE_STORE", *parts) if it not in made] == []
+    assert [it for it in parts if it in named] == []
+    assert "redis://theirs" in named
+
+
+def test_the_role_may_use_a_table_that_the_settings_name(tmp_path):
+    project = project_of(quiet_app(), variables={"EVENTSOURCE_FN_DEDUPE_STORE": "dynamodb://mine"})
+    resources = cfn_yaml.loads(generate(project, tmp_path, "sam")["template.yaml"])["Resources"]
+    statements = resources["QuietFunction"]["Properties"]["Policies"][0]["Statement"]
+    table = "arn:aws:dynamodb:*:*:table/mine"
+    assert {"Effect": "Allow", "Action": TABLE_ACTIONS, "Resource": [table]} in statements
 
 
 def test_settings_come_from_the_table_and_flags_add_to_them(tmp_path):
@@ -286,6 +322,28 @@ def test_the_kubernetes_manifests_are_valid(seed, tmp_path):
     assert {"name": "NAME", "value": "$$(HOME)"} in container["env"]
     assert (len(jobs), "--no-jobs" in container["args"]) == (len(project.app.jobs), True)
     assert scaled["spec"]["scaleTargetRef"]["name"] == worker["metadata"]["name"]
+
+
+def test_on_kubernetes_only_a_cron_job_demands_the_store_for_dedupe(tmp_path):
+    def manifests(app):
+        return generate(project_of(app), tmp_path, "kubernetes")["kubernetes.yaml"]
+
+    def store_of(pod):
+        variables = {it["name"]: it for it in pod["spec"]["containers"][0]["env"]}
+        return variables["EVENTSOURCE_FN_DEDUPE_STORE"]["valueFrom"]["secretKeyRef"]
+
+    assert "dedupe" not in manifests(quiet_app()).lower()
+    app = busy_app()
+    assert "broker=URL\n# Unless the broker is Redis, add" in manifests(app)
+
+    @app.schedule("0 0 * * *")
+    def nightly(tick: Tick): ...
+
+    assert "broker=URL --from-literal=dedupe-store=URL\n" in manifests(app)
+    worker, job = yaml.safe_load_all(manifests(app))
+    key = {"name": "orders", "key": "dedupe-store"}
+    assert store_of(worker["spec"]["template"]) == key | {"optional": True}
+    assert store_of(job["spec"]["jobTemplate"]["spec"]["template"]) == key
 
 
 def test_azures_files_index_a_function_for_each_trigger(tmp_path, monkeypatch):

@@ -8,6 +8,9 @@ import msgspec
 
 from ..template.values import UnresolvedError
 
+# What follows when a function cannot use its store for progress. No event is lost by it.
+WITHOUT_PROGRESS = "a redelivery also runs the handlers that have succeeded"
+
 
 class Finding(msgspec.Struct, frozen=True):
     level: Literal["loss", "unchecked", "note"]

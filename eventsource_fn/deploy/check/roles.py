@@ -23,7 +23,7 @@ from ..template.values import (
     scheme_and_location,
     text_of,
 )
-from .findings import Finding
+from .findings import WITHOUT_PROGRESS, Finding
 
 # Those of SAM's policy templates that allow an action of `SERVICES`.
 _TEMPLATES = {
@@ -31,8 +31,9 @@ _TEMPLATES = {
     "SNSPublishMessagePolicy": ["sns:Publish"],
     "SNSCrudPolicy": ["sns:Publish"],
     "EventBridgePutEventsPolicy": ["events:PutEvents"],
-    "DynamoDBCrudPolicy": ["dynamodb:DeleteItem", "dynamodb:PutItem"],
-    "DynamoDBWritePolicy": ["dynamodb:PutItem"],
+    "DynamoDBCrudPolicy": ["dynamodb:Batch*Item", "dynamodb:DeleteItem", "dynamodb:PutItem"],
+    "DynamoDBReadPolicy": ["dynamodb:BatchGetItem"],
+    "DynamoDBWritePolicy": ["dynamodb:BatchWriteItem", "dynamodb:PutItem"],
 }
 _MANAGED = {
     r"AWSLambda\w*ExecutionRole|AWSXrayWriteOnlyAccess|AWSXRayDaemonWriteAccess": [],
@@ -53,24 +54,46 @@ class _Grant(msgspec.Struct, frozen=True):
 
 def check_role(app: Manifest, function: Function) -> Iterator[Finding]:
     used = [DEAD_LETTERS] + [EMIT_TO] * app.may_emit + [DEDUPE_STORE] * bool(app.dedupe_handlers)
-    grants = list(_grants(function))
     for variable in used:
-        scheme, location = scheme_and_location(function.variable(variable))
-        service = SERVICES.get(scheme, Service())
-        resource = function.template.find(service.resource_type, location, service.name_key)
-        names = {resource, last_name(location)}
+        service, location = _target_of(function, variable)
         for action in service.calls:
-            found = [it for it in grants if isinstance(it, _Grant) and _covers(it, action, names)]
-            if found and not any(each.is_denial for each in found):
-                continue
-            unknown = first_unknown(grants)
+            allowed = _is_allowed(function, action, service, location)
             fix = f"allow {action} on {location}"
-            if unknown and not found:
-                problem = f"only {unknown.why} could allow {action}, which {variable} needs"
+            if isinstance(allowed, Unknown):
+                problem = f"only {allowed.why} could allow {action}, which {variable} needs"
                 yield Finding("unchecked", function.name, problem, fix)
-            else:
+            elif not allowed:
                 problem = f"its role lacks {action}, so every use of {variable} fails"
                 yield Finding("loss", function.name, problem, fix)
+    yield from _check_progress(function)
+
+
+def _check_progress(function: Function) -> Iterator[Finding]:
+    service, location = _target_of(function, DEDUPE_STORE)
+    answers = {it: _is_allowed(function, it, service, location) for it in service.progress_calls}
+    if missing := " and ".join(it for it, allowed in answers.items() if allowed is not True):
+        unknown = first_unknown(answers.values())
+        problem = (
+            f"only {unknown.why} could allow {missing}, without which {WITHOUT_PROGRESS}"
+            if unknown
+            else f"its role lacks {missing}, so {WITHOUT_PROGRESS}"
+        )
+        yield Finding("note", function.name, problem, f"allow {missing} on {location}")
+
+
+def _target_of(function: Function, variable: str) -> tuple[Service, str]:
+    """The service and the resource that the variable's URL names."""
+    scheme, location = scheme_and_location(function.variable(variable))
+    return SERVICES.get(scheme, Service()), location
+
+
+def _is_allowed(function: Function, action: str, service: Service, location: str) -> bool | Unknown:
+    """`Unknown` if only a policy that cannot be read here could allow it."""
+    resource = function.template.find(service.resource_type, location, service.name_key)
+    names, grants = {resource, last_name(location)}, list(_grants(function))
+    if found := [it for it in grants if isinstance(it, _Grant) and _covers(it, action, names)]:
+        return not any(each.is_denial for each in found)
+    return first_unknown(grants) or False
 
 
 def _covers(grant: _Grant, action: str, names: set[str | None]) -> bool:

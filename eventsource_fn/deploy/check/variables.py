@@ -10,16 +10,14 @@ from ..project import URL_SCHEMES
 from ..template.functions import Function
 from ..template.model import QUEUE_URL
 from ..template.values import dig, known, listed, scheme_and_location, text_of
-from .findings import Finding
+from .findings import WITHOUT_PROGRESS, Finding
 
 
 def check_variable(app: Manifest, function: Function, name: str) -> Iterator[Finding]:
-    if name == DEDUPE_STORE and not app.dedupe_handlers:
-        return
     value = known(function.variable(name), name)
     starts = tuple(f"{scheme}://" for scheme in URL_SCHEMES[name])
     fix = f"set {name} to a URL that starts with one of {', '.join(starts)}"
-    if name == DEDUPE_STORE and not value:
+    if name == DEDUPE_STORE and not value and app.dedupe_handlers:
         problem = f"{app.dedupe_handlers[0]} has dedupe but no store, so every event fails"
         yield Finding("loss", function.name, problem, fix)
     elif value and not text_of(value).startswith(starts):
@@ -28,8 +26,8 @@ def check_variable(app: Manifest, function: Function, name: str) -> Iterator[Fin
         queue = text_of(value).partition(QUEUE_URL)[2] or "Queue"
         problem = f"{name} holds a queue's URL where its name belongs, so every write fails"
         yield Finding("loss", function.name, problem, f"use sqs://${{{queue}.QueueName}}")
-    elif name == DEDUPE_STORE:
-        yield from _check_table(function, text_of(value))
+    elif name == DEDUPE_STORE and value:
+        yield from _check_table(app, function, text_of(value))
     elif (
         name == EMIT_TO
         and not value
@@ -45,7 +43,7 @@ def check_spelling(function: Function) -> Iterator[Finding]:
         yield Finding("loss", function.name, problem, f"name it {nearest}, or remove it")
 
 
-def _check_table(function: Function, url: str) -> Iterator[Finding]:
+def _check_table(app: Manifest, function: Function, url: str) -> Iterator[Finding]:
     template, location = function.template, scheme_and_location(url)[1]
     kinds = ("DynamoDB::Table", "DynamoDB::GlobalTable", "Serverless::SimpleTable")
     for table in filter(None, (template.find(f"AWS::{it}", location, "TableName") for it in kinds)):
@@ -61,5 +59,9 @@ def _check_table(function: Function, url: str) -> Iterator[Finding]:
             key = properties.get("PrimaryKey") or {"Name": "id", "Type": "String"}
             keys = [(dig(key, "Name"), text_of(dig(key, "Type"))[:1])]
         if [tuple(known(it, "its table's key") for it in each) for each in keys] != [("id", "S")]:
-            problem = "its key is not the string `id` alone, so every dedupe claim fails"
-            yield Finding("loss", table, problem, "give it the one HASH key id, of type S")
+            problem = "its key is not the string `id` alone"
+            fix = "give it the one HASH key id, of type S"
+            if app.dedupe_handlers:
+                yield Finding("loss", table, f"{problem}, so every dedupe claim fails", fix)
+            else:
+                yield Finding("note", table, f"{problem}, so {WITHOUT_PROGRESS}", fix)

@@ -291,7 +291,7 @@ class Plan:
             ours[EMIT_TO] = (
                 Own("bus", "name", "eventbridge://") if is_own else f"eventbridge://{bus}"
             )
-        if self._app.dedupe_handlers and DEDUPE_STORE not in theirs:
+        if DEDUPE_STORE not in theirs:
             ours[DEDUPE_STORE] = self._make("dedupe", "name", "dynamodb://")
         return ours | theirs
 

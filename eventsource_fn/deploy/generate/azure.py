@@ -63,8 +63,7 @@ def _urls(project: Project, triggers: list[WantedTrigger]) -> dict[str, str]:
         # A queue has one reader, so what the app does not handle itself goes to another.
         is_for_others = app.emitted_types and app.emitted_types.isdisjoint(app.handled_types)
         urls[EMIT_TO] = f"{queue}-emitted" if is_for_others else queue
-    if app.dedupe_handlers:
-        urls[DEDUPE_STORE] = f"azuretable://{_STORAGE}/{project.slug.replace('-', '')}dedupe"
+    urls[DEDUPE_STORE] = f"azuretable://{_STORAGE}/{project.slug.replace('-', '')}dedupe"
     return urls
 
 

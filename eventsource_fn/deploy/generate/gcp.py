@@ -15,6 +15,7 @@ from ...app.variables import DEAD_LETTERS, DEDUPE_STORE, EMIT_TO, TIMEOUT
 from ..cron import plain_cron
 from ..project import Project, slug_of, unique_names
 from ..requirements import requirements_file
+from . import reasons
 from .hcl import Block, Expr, File, joined
 from .wanted_triggers import triggers_in
 
@@ -59,9 +60,7 @@ class _Module:
             if it.resource
         }
         self._timeout = project.timeout_within(590, "a push subscription")
-        self._has_dedupe = (
-            bool(self._app.dedupe_handlers) and DEDUPE_STORE not in project.settings.variables
-        )
+        self._makes_store = DEDUPE_STORE not in project.settings.variables
         self._add_project()
         self._add_function()
         self._add_topics()
@@ -85,7 +84,7 @@ class _Module:
         apis = (
             _APIS.split()
             + ["cloudscheduler"] * bool(self._app.jobs)
-            + ["firestore"] * self._has_dedupe
+            + ["firestore"] * self._makes_store
         )
         self._add(
             *("project_service", "api", "A new project has none of these turned on."),
@@ -113,8 +112,8 @@ class _Module:
         bus = joined("pubsub://", _PROJECT, "/", topic)
         variables: dict[str, Any] = {TIMEOUT: str(self._timeout), DEAD_LETTERS: bus}
         variables |= {EMIT_TO: bus} if self._app.may_emit else {}
-        if self._has_dedupe:
-            variables[DEDUPE_STORE] = self._add_dedupe()
+        if self._makes_store:
+            variables[DEDUPE_STORE] = self._add_store()
         self._add(
             *("storage_bucket", "source"),
             name=joined(_PROJECT, "-", _NAME, "-source"),
@@ -155,10 +154,12 @@ class _Module:
         }
         self._grant("cloud_run_v2_service", "push", "run.invoker", _member("push"), **service)
 
-    def _add_dedupe(self) -> Expr:
+    def _add_store(self) -> Expr:
         name = Expr("google_firestore_database.dedupe.name")
         self._add(
-            *("firestore_database", "dedupe"),
+            "firestore_database",
+            "dedupe",
+            reasons.STORE,
             name=joined(_NAME, "-dedupe"),
             location_id=_REGION,
             type="FIRESTORE_NATIVE",

@@ -15,6 +15,7 @@ from .text import NOTICE, comment, yaml_of
 
 _BROKER_EXTRAS = {"redis", "rabbitmq", "kafka", "aws", "gcp"}
 _CONTEXT = "build/image"
+_STORE_KEY = "dedupe-store"  # in the Secret
 _PORT = 8080
 _GRACE = 25 + 20  # for running handlers, and then to hand messages back and exit the lifespan
 _LOCKED_DOWN = {
@@ -32,16 +33,33 @@ def source_files(project: Project, root: Path) -> dict[str, str]:
 
 
 def files(project: Project, root: Path) -> dict[str, str]:
-    slug, has_dedupe = project.slug, bool(project.app.dedupe_handlers)
-    secret = f"kubectl create secret generic {slug} --from-literal=broker=URL"
-    secret += " --from-literal=dedupe-store=URL" * has_dedupe
     documents = [_deployment(project), *_cron_jobs(project)]
     documents += [_scaled_object(project)] if project.settings.keda else []
     manifests = "---\n".join(map(yaml_of, documents))
     return {
         "Dockerfile": _dockerfile(project),
-        "kubernetes.yaml": f"{comment(NOTICE)}# First: {secret}\n{manifests}",
+        "kubernetes.yaml": f"{comment(NOTICE)}{_secret_instructions(project)}{manifests}",
     }
+
+
+def _needs_store(project: Project) -> bool:
+    """Whether `dedupe` needs a store that the settings do not name."""
+    return bool(project.app.dedupe_handlers) and DEDUPE_STORE not in project.settings.variables
+
+
+def _secret_instructions(project: Project) -> str:
+    command = f"# First: kubectl create secret generic {project.slug} --from-literal=broker=URL"
+    store = f"--from-literal={_STORE_KEY}=URL"
+    if not _needs_store(project):
+        return f"{command}\n"
+    if project.app.jobs:  # A CronJob reads from no broker, so it has no default store.
+        return f"{command} {store}\n"
+    return f"{command}\n# Unless the broker is Redis, add {store} for dedupe.\n"
+
+
+def _from_secret(project: Project, variable: str, key: str, **options: bool) -> dict[str, Any]:
+    reference = {"name": project.slug, "key": key, **options}
+    return {"name": variable, "valueFrom": {"secretKeyRef": reference}}
 
 
 def _dockerfile(project: Project) -> str:
@@ -61,16 +79,13 @@ def _dockerfile(project: Project) -> str:
     return comment(NOTICE) + "\n".join(lines) + "\n"
 
 
-def _container(project: Project, name: str, arguments: list[str], secrets: dict[str, str]) -> Any:
+def _container(
+    project: Project, name: str, arguments: list[str], secrets: list[dict[str, Any]]
+) -> Any:
     settings = project.settings
     plain = {LOG_FORMAT: "json"} | settings.environment
-    secrets |= {DEDUPE_STORE: "dedupe-store"} if project.app.dedupe_handlers else {}
     variables: list[dict[str, Any]] = [{"name": k, "value": _text(v)} for k, v in plain.items()]
-    variables += [
-        {"name": variable, "valueFrom": {"secretKeyRef": {"name": project.slug, "key": key}}}
-        for variable, key in secrets.items()
-        if variable not in plain
-    ]
+    variables += [each for each in secrets if each["name"] not in plain]
     memory = {"memory": f"{settings.memory}Mi"}
     return {
         "name": name,
@@ -85,7 +100,10 @@ def _container(project: Project, name: str, arguments: list[str], secrets: dict[
 def _deployment(project: Project) -> dict[str, Any]:
     labels = {"app.kubernetes.io/name": project.slug, "app.kubernetes.io/component": "worker"}
     arguments = ["worker", project.entry.reference, "--health", f"0.0.0.0:{_PORT}", "--no-jobs"]
-    container = _container(project, "worker", arguments, {BROKER: "broker"})
+    secrets = [_from_secret(project, BROKER, "broker")]
+    if _needs_store(project):  # Optional, since a worker on Redis uses its broker as the store.
+        secrets.append(_from_secret(project, DEDUPE_STORE, _STORE_KEY, optional=True))
+    container = _container(project, "worker", arguments, secrets)
     container["ports"] = [{"name": "health", "containerPort": _PORT}]
     # Until the app has been imported nothing listens, which may take five minutes here.
     for probe, path, failures in (
@@ -112,7 +130,9 @@ def _deployment(project: Project) -> dict[str, Any]:
 def _cron_jobs(project: Project) -> list[dict[str, Any]]:
     app, manifests = project.app, []
     for job, label in unique_names(list(app.jobs), lambda it: slug_of(it, 28)).items():
-        secrets = {EMIT_TO: "broker"} if app.jobs[job].may_emit else {}
+        secrets = [_from_secret(project, EMIT_TO, "broker")] if app.jobs[job].may_emit else []
+        if _needs_store(project):
+            secrets.append(_from_secret(project, DEDUPE_STORE, _STORE_KEY))
         container = _container(
             project, "job", ["invoke", project.entry.reference, f"--job={job}"], secrets
         )

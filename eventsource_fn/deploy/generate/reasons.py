@@ -1,4 +1,4 @@
-"""Why each part of the deployment on AWS is as it is. Both targets print these as comments."""
+"""Why each part of a deployment is as it is. Targets that share a part print the same comment."""
 
 FUNCTION = "Partial responses are on in the variable and in each mapping: one alone loses events."
 QUEUE = (
@@ -6,6 +6,10 @@ QUEUE = (
     "function writes the dead letter itself, with its cause, and can wait out an outage."
 )
 DLQ = "It keeps messages for longer than the queue, since their age carries over."
+STORE = (
+    "It records which handlers have succeeded for a message that is partly done, so that a retry "
+    "runs only the others. The records of `dedupe` are here too."
+)
 FAILED_BATCHES = "Of a stream's destinations, only S3 is sent the records themselves."
 RULE = "The types that the app handles, those that it emits itself among them."
 BUCKET_RULE = "An existing bucket must have its notifications to EventBridge turned on."

@@ -207,7 +207,13 @@ class _Template:
             )
         if "dedupe" in made:
             expiry = {"AttributeName": "expires_at", "Enabled": True}
-            self._add("dedupe", "DynamoDB::Table", **_KEYED_BY_ID, TimeToLiveSpecification=expiry)
+            self._add(
+                "dedupe",
+                "DynamoDB::Table",
+                reasons.STORE,
+                **_KEYED_BY_ID,
+                TimeToLiveSpecification=expiry,
+            )
         if "failed_batches" in made:
             topics = [{"Event": "s3:ObjectCreated:*", "Topic": Own("alarm_topic")}]
             self._add(

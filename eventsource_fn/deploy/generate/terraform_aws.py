@@ -181,7 +181,14 @@ class _Module:
             )
         if "dedupe" in made:
             expiry = Block(attribute_name="expires_at", enabled=True)
-            self._add("dynamodb_table", "dedupe", name=_named("dedupe"), **_KEYED_BY_ID, ttl=expiry)
+            self._add(
+                "dynamodb_table",
+                "dedupe",
+                reasons.STORE,
+                name=_named("dedupe"),
+                **_KEYED_BY_ID,
+                ttl=expiry,
+            )
         if "failed_batches" in made:
             self._add(
                 "s3_bucket",
