@@ -1,4 +1,7 @@
-"""The one deployment on AWS that both SAM and Terraform get, with every decision made."""
+"""The one deployment on AWS that both SAM and Terraform get, with every decision made.
+
+Where both take the same properties, they are given here under CloudFormation's names.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,6 @@ from ..project import Project, slug_of, unique_names
 from .wanted_triggers import WantedTrigger, triggers_in
 
 DLQ_RETENTION, QUEUE_RETENTION = 14 * 86_400, 7 * 86_400
-STREAM_RETRIES = 10
 
 _OPTIONS = {
     **dict.fromkeys(("sqs", "eventbridge", "sns", "s3", "kinesis", "dynamodb"), ()),
@@ -82,13 +84,32 @@ class Mapping(msgspec.Struct, frozen=True):
         return self.kind in ("kinesis", "dynamodb", "msk")
 
     @property
-    def batch_size(self) -> int:
-        return 100 if self.is_stream else 10
-
-    @property
     def reports_failures(self) -> bool:
         """Amazon MQ has no partial responses."""
         return self.kind != "mq"
+
+    def properties(self, label: str) -> dict[str, Any]:
+        found: dict[str, Any] = {
+            "EventSourceArn": self.source,
+            "BatchSize": 100 if self.is_stream else 10,
+        }
+        if self.reports_failures:
+            found["FunctionResponseTypes"] = ["ReportBatchItemFailures"]
+        if self.is_stream:
+            found["StartingPosition"] = "TRIM_HORIZON"
+            found["BisectBatchOnFunctionError"] = True
+            found["MaximumRetryAttempts"] = 10
+            found["DestinationConfig"] = {"OnFailure": {"Destination": Own("failed_batches")}}
+        if self.kind == "msk":
+            group = Own("stack", "name", after=f"-{label}")
+            found["Topics"] = [self.options["topic"]]
+            found["AmazonManagedKafkaEventSourceConfig"] = {"ConsumerGroupId": group}
+            found["ProvisionedPollerConfig"] = {"MinimumPollers": 1, "MaximumPollers": 2}
+        elif self.kind == "mq":
+            login = {"Type": "BASIC_AUTH", "URI": self.options["secret"]}
+            found["Queues"] = [self.options["queue"]]
+            found["SourceAccessConfigurations"] = [login]
+        return found
 
 
 class Rule(msgspec.Struct, frozen=True):
@@ -100,16 +121,6 @@ class Job(msgspec.Struct, frozen=True):
     expression: str
     zone: str
     input: str
-
-
-class Alarm(msgspec.Struct, frozen=True):
-    why: str
-    namespace: str
-    metric: str
-    dimension: str
-    subject: Own
-    statistic: str = "Maximum"
-    threshold: int = 0
 
 
 class Plan:
@@ -144,34 +155,28 @@ class Plan:
         self.jobs = {label: self._job(name) for name, label in names.items()}
 
     @property
-    def alarms(self) -> dict[str, Alarm]:
-        visible = "AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName"
+    def alarms(self) -> dict[str, dict[str, Any]]:
+        depth = "ApproximateNumberOfMessagesVisible"
         alarms = {
-            "dead_letters": Alarm(
-                "There are dead letters: see `eventsource-fn dlq list`.",
-                *visible,
-                Own("dlq", "name"),
+            "dead_letters": _alarm(
+                "There are dead letters: see `eventsource-fn dlq list`.", "dlq", depth
             ),
-            "backlog": Alarm(
+            "backlog": _alarm(
                 "An event has waited for an hour, and expires after seven days.",
-                "AWS/SQS",
+                "queue",
                 "ApproximateAgeOfOldestMessage",
-                "QueueName",
-                Own("queue", "name"),
                 threshold=3600,
             ),
-            "destination": Alarm(
+            "destination": _alarm(
                 "Lambda could not write a failed event to its destination.",
-                "AWS/Lambda",
+                "function",
                 "DestinationDeliveryFailures",
-                "FunctionName",
-                Own("function", "name"),
-                "Sum",
+                statistic="Sum",
             ),
         }
         if self.is_fifo:
-            why, subject = "Events or ticks could not be delivered.", Own("undelivered", "name")
-            alarms["undelivered"] = Alarm(why, *visible, subject)
+            why = "Events or ticks could not be delivered."
+            alarms["undelivered"] = _alarm(why, "undelivered", depth)
         return alarms
 
     @property
@@ -241,8 +246,7 @@ class Plan:
         elif kind == "kinesis":
             self.mappings[label] = Mapping(kind, arn or self._make("stream"))
         elif kind == "dynamodb":
-            source = arn or self._make("table", "stream")
-            self.mappings[label] = Mapping(kind, source)
+            self.mappings[label] = Mapping(kind, arn or self._make("table", "stream"))
         elif kind == "msk":
             self.mappings[label] = Mapping(kind, arn, {"topic": "events.stream"} | trigger.options)
         elif kind == "mq":
@@ -347,6 +351,26 @@ class Plan:
         if not (expression := to_aws(schedule.fields())):
             raise ConfigurationError(f"AWS has no form for '{schedule.cron}', the cron of {name}")
         return Job(expression, schedule.timezone, tick_input(name))
+
+
+def _alarm(
+    why: str, resource: str, metric: str, statistic: str = "Maximum", threshold: int = 0
+) -> dict[str, Any]:
+    """The properties of an alarm on a metric of the function or of a queue."""
+    service, dimension = ("Lambda", "Function") if resource == "function" else ("SQS", "Queue")
+    return {
+        "AlarmDescription": why,
+        "Namespace": f"AWS/{service}",
+        "MetricName": metric,
+        "Dimensions": [{"Name": f"{dimension}Name", "Value": Own(resource, "name")}],
+        "Statistic": statistic,
+        "Period": 60,
+        "EvaluationPeriods": 1,
+        "Threshold": threshold,
+        "ComparisonOperator": "GreaterThanThreshold",
+        "TreatMissingData": "notBreaching",
+        "AlarmActions": [Own("alarm_topic")],
+    }
 
 
 def policy_document(statements: list[dict[str, Any]]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from ..aws import GENERATED, LAMBDA_HANDLER
 from ..project import Entry, Project, Settings
 from . import reasons
-from .aws_plan import DLQ_RETENTION, QUEUE_RETENTION, STREAM_RETRIES, Mapping, Own, Plan, allowing
+from .aws_plan import DLQ_RETENTION, QUEUE_RETENTION, Mapping, Own, Plan, allowing
 from .text import NOTICE, Tagged, comment, yaml_of
 
 MAKEFILE = "sam/Makefile"
@@ -138,29 +138,11 @@ class _Template:
 
     def _add_mapping(self, label: str, mapping: Mapping) -> None:
         """Written out, because SAM's own events would let the function read every queue."""
-        kind, options = mapping.kind, mapping.options
-        own: dict[str, Any] = {}
-        if mapping.reports_failures:
-            own["FunctionResponseTypes"] = ["ReportBatchItemFailures"]
-        if mapping.is_stream:
-            own |= {"StartingPosition": "TRIM_HORIZON", "BisectBatchOnFunctionError": True}
-            own |= {"MaximumRetryAttempts": STREAM_RETRIES}
-            own["DestinationConfig"] = {"OnFailure": {"Destination": Own("failed_batches")}}
-        if kind == "msk":
-            group = Own("stack", "name", after=f"-{label}")
-            own |= {"Topics": [options["topic"]]}
-            own["AmazonManagedKafkaEventSourceConfig"] = {"ConsumerGroupId": group}
-            own["ProvisionedPollerConfig"] = {"MinimumPollers": 1, "MaximumPollers": 2}
-        elif kind == "mq":
-            own["Queues"] = [options["queue"]]
-            own["SourceAccessConfigurations"] = [{"Type": "BASIC_AUTH", "URI": options["secret"]}]
         self._add(
             *(f"{label}_mapping", "Lambda::EventSourceMapping"),
-            reasons.MAPPINGS.get(kind, "") * (label != "queue"),
+            reasons.MAPPINGS.get(mapping.kind, "") * (label != "queue"),
             FunctionName=Own("function", "name"),
-            EventSourceArn=mapping.source,
-            BatchSize=mapping.batch_size,
-            **own,
+            **mapping.properties(label),
         )
 
     def _add_queues(self) -> None:
@@ -270,20 +252,7 @@ class _Template:
                 PolicyDocument=self._plan.alarm_policy(_ACCOUNT),
             )
         for label, alarm in self._plan.alarms.items():
-            self._add(
-                *(f"{label}_alarm", "CloudWatch::Alarm"),
-                AlarmDescription=alarm.why,
-                Namespace=alarm.namespace,
-                MetricName=alarm.metric,
-                Dimensions=[{"Name": alarm.dimension, "Value": alarm.subject}],
-                Statistic=alarm.statistic,
-                Period=60,
-                EvaluationPeriods=1,
-                Threshold=alarm.threshold,
-                ComparisonOperator="GreaterThanThreshold",
-                TreatMissingData="notBreaching",
-                AlarmActions=[Own("alarm_topic")],
-            )
+            self._add(f"{label}_alarm", "CloudWatch::Alarm", **alarm)
 
 
 def _camel(label: str) -> str:

@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
 from ..aws import LAMBDA_HANDLER
 from ..project import Project
 from . import reasons
-from .aws_plan import (
-    DLQ_RETENTION,
-    QUEUE_RETENTION,
-    STREAM_RETRIES,
-    Mapping,
-    Own,
-    Plan,
-    allowing,
-    policy_document,
-)
+from .aws_plan import DLQ_RETENTION, QUEUE_RETENTION, Mapping, Own, Plan, allowing, policy_document
 from .hcl import Block, Encoded, Expr, File, joined
 
 _NAME, _ARTIFACT = Expr("var.name"), Expr("var.artifact")
@@ -30,6 +22,10 @@ _TYPES = {
     **dict.fromkeys(("bucket", "failed_batches"), "aws_s3_bucket"),
     "stream": "aws_kinesis_stream",
     **dict.fromkeys(("table", "dedupe"), "aws_dynamodb_table"),
+}
+_RENAMED = {  # Terraform's names that are not CloudFormation's in snake case
+    "Destination": "destination_arn",
+    "SourceAccessConfigurations": "source_access_configuration",
 }
 _KEYED_BY_ID = {
     "billing_mode": "PAY_PER_REQUEST",
@@ -107,31 +103,12 @@ class _Module:
         )
 
     def _add_mapping(self, label: str, mapping: Mapping) -> None:
-        kind, options = mapping.kind, mapping.options
-        own: dict[str, Any] = {}
-        if mapping.reports_failures:
-            own["function_response_types"] = ["ReportBatchItemFailures"]
-        if mapping.is_stream:
-            own |= {"starting_position": "TRIM_HORIZON", "bisect_batch_on_function_error": True}
-            own["maximum_retry_attempts"] = STREAM_RETRIES
-            own["destination_config"] = Block(
-                on_failure=Block(destination_arn=Own("failed_batches"))
-            )
-        if kind == "msk":
-            own["topics"] = [options["topic"]]
-            own["amazon_managed_kafka_event_source_config"] = Block(consumer_group_id=_named(label))
-            own["provisioned_poller_config"] = Block(minimum_pollers=1, maximum_pollers=2)
-        elif kind == "mq":
-            own["queues"] = [options["queue"]]
-            own["source_access_configuration"] = Block(type="BASIC_AUTH", uri=options["secret"])
         self._add(
             "lambda_event_source_mapping",
             label,
-            reasons.MAPPINGS.get(kind, "") * (label != "queue"),
+            reasons.MAPPINGS.get(mapping.kind, "") * (label != "queue"),
             function_name=Own("function"),
-            event_source_arn=mapping.source,
-            batch_size=mapping.batch_size,
-            **own,
+            **_arguments(mapping.properties(label)),
         )
 
     def _add_queues(self) -> None:
@@ -280,25 +257,27 @@ class _Module:
                 policy=Encoded(self._plan.alarm_policy(_ACCOUNT)),
             )
         for label, alarm in self._plan.alarms.items():
-            self._add(
-                *("cloudwatch_metric_alarm", label),
-                alarm_name=_named(label),
-                alarm_description=alarm.why,
-                namespace=alarm.namespace,
-                metric_name=alarm.metric,
-                statistic=alarm.statistic,
-                period=60,
-                evaluation_periods=1,
-                threshold=alarm.threshold,
-                comparison_operator="GreaterThanThreshold",
-                treat_missing_data="notBreaching",
-                alarm_actions=[topic],
-                dimensions={alarm.dimension: alarm.subject},
-            )
+            dimensions = {each["Name"]: each["Value"] for each in alarm.pop("Dimensions")}
+            arguments = _arguments(alarm) | {"dimensions": dimensions}
+            self._add("cloudwatch_metric_alarm", label, alarm_name=_named(label), **arguments)
 
 
 def _named(label: str) -> Expr:
     return joined(_NAME, f"-{label}")
+
+
+def _arguments(properties: dict[str, Any]) -> Block:
+    """CloudFormation's properties as Terraform's: names in snake case, and objects as blocks."""
+
+    def converted(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(converted, value))
+        return _arguments(value) if isinstance(value, dict) else value
+
+    return Block(
+        (_RENAMED.get(key) or re.sub("(?<=[a-z])(?=[A-Z])", "_", key).lower(), converted(value))
+        for key, value in properties.items()
+    )
 
 
 def _value(value: Any) -> Any:
