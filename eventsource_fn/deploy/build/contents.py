@@ -15,7 +15,7 @@ import msgspec
 from ...app.errors import ConfigurationError
 from ..generate import azure, gcp, kubernetes
 from ..project import Project
-from .output import refuse_to_replace, write
+from .output import copy_files, refuse_to_replace, write
 from .sources import files_under, own_package, project_files
 from .wheels import install_wheels
 
@@ -34,8 +34,8 @@ def build(project: Project, root: Path, target: str, output: Path) -> Built:
     with tempfile.TemporaryDirectory() as scratch:
         own, libraries = Path(scratch, "own"), Path(scratch, "libraries")
         sources, withheld = project_files(project, root)
-        _copy(sources, own)
-        _copy(own_package(has_commands=target == "kubernetes"), libraries)
+        copy_files(sources, own)
+        copy_files(own_package(has_commands=target == "kubernetes"), libraries)
         for name, text in _entry_files(project, root, target).items():
             _add_entry_file(own / name, text, project)
         is_compiled = False
@@ -71,13 +71,6 @@ def _add_entry_file(path: Path, text: str, project: Project) -> None:
             f"the platform needs the name {path.name} for its entry point: rename that file, or "
             "add it to `exclude` in [tool.eventsource-fn]"
         )
-
-
-def _copy(files: dict[str, Path], folder: Path) -> None:
-    for name, path in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, folder / name)
-        (folder / name).chmod(path.stat().st_mode | 0o600)
 
 
 def _compile(version: str, libraries: Path, own: Path) -> bool:

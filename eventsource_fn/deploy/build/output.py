@@ -51,10 +51,14 @@ def _write_folder(files: dict[str, Path], output: Path) -> None:
         shutil.rmtree(output.resolve())
     output.resolve().mkdir(exist_ok=True)
     (output / _MARK).touch()
+    copy_files(files, output)
+
+
+def copy_files(files: dict[str, Path], folder: Path) -> None:
     for name, path in files.items():
-        (output / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, output / name)
-        (output / name).chmod(_mode_of(path))
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / name)
+        (folder / name).chmod(_mode_of(path))
 
 
 def _mode_of(path: Path) -> int:
