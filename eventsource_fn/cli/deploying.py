@@ -172,7 +172,7 @@ def _pair(text: str, flag: str, form: str) -> tuple[str, str]:
 
 
 def _is_current(path: Path, text: str) -> bool:
-    """Git may have changed its line endings."""
+    """Compared as text, since Git may have changed the line endings."""
     return path.is_file() and path.read_text("utf-8-sig", errors="replace") == text
 
 
@@ -185,7 +185,7 @@ def _check(paths: dict[Path, str]) -> None:
 
 
 def _write(paths: dict[Path, str], named: Path | None) -> None:
-    """Only our own files are replaced, and the one that is named, unless it is someone's work."""
+    """Replace only generated files, or the one that --output names if it holds no code."""
     from ..deploy.generate.text import NOTICE  # It imports PyYAML, which most commands do not need.
 
     with _writing():

@@ -31,7 +31,7 @@ def play(
 ) -> None:
     loaded, chosen = load_template(template, parameters), [function] if function else []
     for name in [name for name in os.environ if name.startswith(PREFIX)]:
-        del os.environ[name]  # Ours are the template's alone.
+        del os.environ[name]  # The play uses the template's variables, not the shell's.
     app, project = load_for_template(reference, loaded, chosen)
     configure_logging(show_failures=as_json)
     functions = python_functions(loaded, chosen)

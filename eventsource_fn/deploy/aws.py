@@ -11,18 +11,21 @@ from ..app.manifest import Manifest
 from ..app.routes import ANY_TYPE
 from ..codec.aws_events import DynamoDBChange, S3Event
 
-LAMBDA_HANDLER = "handler.handler"  # in what `build` makes
-GENERATED = "EventsourceFnApp"  # in the metadata of a function that `generate` has written
+LAMBDA_HANDLER = "handler.handler"  # the entry point in the package that `build` makes
+APP_METADATA_KEY = "EventsourceFnApp"  # marks a generated function, and holds its app's name
 
+# EventBridge's names for S3's events, and ours.
 S3_TYPES = {"Object Created": "S3ObjectCreated", "Object Deleted": "S3ObjectRemoved"}
 
 
 class Service(msgspec.Struct, frozen=True):
+    """A kind of resource that a variable's URL may name, and the IAM actions used on it."""
+
     resource_type: str = ""
     name_key: str = ""
     calls: list[str] = []
-    probes: list[str] = []  # only tried, to find a wrong name early
-    progress_calls: list[str] = []  # a store's, for progress; its `calls` are for dedupe
+    probes: list[str] = []  # optional: they only reveal a wrong name early
+    progress_calls: list[str] = []  # what a store needs for progress; `calls` are for dedupe
 
 
 SERVICES = {  # by a URL's scheme
@@ -46,7 +49,7 @@ def actions_for(scheme: str) -> list[str]:
 
 
 def bus_types(app: Manifest) -> list[str]:
-    """Those that it handles, but for the records of S3 and DynamoDB."""
+    """The handled types that come over a bus: all but the records of S3 and DynamoDB."""
     records = {n for n, it in app.routes.items() if issubclass(it.cls, S3Event | DynamoDBChange)}
     return sorted(app.handled_types - records - {ANY_TYPE, *S3_TYPES})
 

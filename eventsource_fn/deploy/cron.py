@@ -10,11 +10,11 @@ from ..app.errors import ConfigurationError
 from ..app.schedules import ALL_DAYS, ALL_WEEKDAYS, CronFields, Schedule
 
 _WEEKDAYS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
-_LAST, _LAST_WEEKDAY = -1000, -1001  # as cronsim has them
+_LAST, _LAST_WEEKDAY = -1000, -1001  # cronsim's values for `L` and `LW`
 
 
 def to_aws(fields: CronFields) -> str | None:
-    """None if AWS cannot say it in one expression."""
+    """None if no single expression in AWS's dialect matches the same instants."""
     has_days, has_weekdays = fields.days != ALL_DAYS, fields.weekdays != ALL_WEEKDAYS
     is_mixed = not fields.is_plain and len(fields.days if has_days else fields.weekdays) > 1
     if (has_days and has_weekdays) or is_mixed:
@@ -31,13 +31,13 @@ def to_aws(fields: CronFields) -> str | None:
 
 
 def from_aws(expression: str) -> CronFields | None:
-    """None for `rate()`, `at()`, and whatever five-field cron cannot say."""
+    """None for `rate()`, `at()`, and whatever five-field cron cannot express."""
     match = re.fullmatch(r"cron\(\s*((?:\S+\s+){5})\*\s*\)", expression.strip())
     if not match:
         return None
     minute, hour, day, month, weekday = match[1].upper().split()
     if (day == "?") == (weekday == "?"):
-        return None  # AWS refuses it.
+        return None  # AWS demands a `?` in exactly one of the two day fields.
     weekday = re.sub(r"(?<![#/\d])\d", lambda it: str(int(it[0]) - 1), weekday)
     weekday = re.sub(r"^(\d)/", r"\1-6/", "6" if weekday == "L" else weekday)
     try:

@@ -29,7 +29,7 @@ URL_SCHEMES = {
 _PythonVersion = Literal["3.11", "3.12", "3.13", "3.14"]
 PYTHON_VERSIONS = get_args(_PythonVersion)
 _THIS_PYTHON = f"3.{min(sys.version_info.minor, 14)}"
-_MOST_BYTES = 2**20
+_MAX_BYTES = 2**20
 
 
 class Permission(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -73,12 +73,12 @@ class Entry(msgspec.Struct, frozen=True):
 
     @property
     def files(self) -> tuple[str, str]:
-        """It is in one of these."""
+        """The two files that the module may be: a plain one, or a package's."""
         return self.file, self.file.removesuffix(".py") + "/__init__.py"
 
     @property
     def reference(self) -> str:
-        """As the command line takes it."""
+        """The APP argument that names it on the command line."""
         place = self.file if self.folder or not _is_dotted_name(self.module) else self.module
         return f"{place}:{self.name}"
 
@@ -105,44 +105,44 @@ class Project(msgspec.Struct, frozen=True):
 
     @property
     def slug(self) -> str:
-        """The app's name, as any cloud takes it."""
+        """The app's name, in a form that every cloud accepts in a resource's name."""
         return slug_of(self.app.name)
 
-    def timeout_within(self, most: int, platform: str) -> int:
-        """The function's, in seconds: enough for the slowest handler, and for the answer."""
+    def timeout_within(self, limit: int, platform: str) -> int:
+        """The function's timeout in seconds: the slowest handler's, plus time to respond."""
         slowest = self.app.slowest
         timeout = self.settings.timeout or min(
-            max(int(slowest.timeout) + 5 if slowest else 0, 30), most
+            max(int(slowest.timeout) + 5 if slowest else 0, 30), limit
         )
-        if timeout > most:
-            raise ConfigurationError(f"timeout is {timeout} s, but {platform} allows only {most}")
+        if timeout > limit:
+            raise ConfigurationError(f"timeout is {timeout} s, but {platform} allows only {limit}")
         if slowest and slowest.timeout > timeout:
-            limit = (
+            reason = (
                 f"the setting timeout is {timeout}"
                 if self.settings.timeout
-                else f"{platform} allows {most}"
+                else f"{platform} allows {limit}"
             )
             raise ConfigurationError(
-                f"{slowest.name} may take {slowest.timeout:g} s, but {limit}: shorten the "
+                f"{slowest.name} may take {slowest.timeout:g} s, but {reason}: shorten the "
                 "handler's timeout, or run it in a worker"
             )
         return timeout
 
 
-def slug_of(name: str, most: int = 20) -> str:
+def slug_of(name: str, limit: int = 20) -> str:
     text = "-".join(re.findall("[a-z0-9]+", name.lower()))
-    return (text if text[:1].isalpha() else f"app-{text}")[:most].rstrip("-")
+    return (text if text[:1].isalpha() else f"app-{text}")[:limit].rstrip("-")
 
 
-def unique_names(names: list[str], spell: Callable[[str], str]) -> dict[str, str]:
-    """`spell` may give two names the same spelling. The later ones then get a number."""
+def unique_names(names: list[str], normalise: Callable[[str], str]) -> dict[str, str]:
+    """Each name, normalised. If two then collide, the later one gets a number."""
     found: dict[str, str] = {}
     taken: set[str] = set()
     for name in sorted(names):
-        spelled, number = spell(name), 1
-        while (bare := re.sub("[_-]", "", spelled)) in taken:  # A target may drop these marks.
-            spelled, number = f"{spell(name)}{number + 1}", number + 1
-        found[name] = spelled
+        unique, number = normalise(name), 1
+        while (bare := re.sub("[_-]", "", unique)) in taken:  # SAM's ids drop `_` and `-`.
+            unique, number = f"{normalise(name)}{number + 1}", number + 1
+        found[name] = unique
         taken.add(bare)
     return found
 
@@ -152,7 +152,7 @@ def read_pyproject(root: Path) -> dict[str, Any]:
     try:
         if not path.exists():
             return {}
-        if path.stat().st_size > _MOST_BYTES:
+        if path.stat().st_size > _MAX_BYTES:
             raise ValueError("it is larger than 1 MiB")
         return tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:

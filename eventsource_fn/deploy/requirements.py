@@ -14,10 +14,10 @@ from ..app.errors import ConfigurationError
 from ..app.variables import PREFIX
 from .project import Project, read_pyproject
 
-OURS = "eventsource-fn"
+DISTRIBUTION = "eventsource-fn"
 
-# All that a function imports. The rest is the command line's.
-_IN_A_FUNCTION = ("msgspec", "cronsim")
+# The dependencies that a function imports. Only the command line needs the others.
+_RUNTIME_DEPENDENCIES = ("msgspec", "cronsim")
 _EXTRAS_BY_SCHEME = {
     "redis": "redis",
     "amqp": "rabbitmq",
@@ -29,12 +29,12 @@ _EXTRAS_BY_SCHEME = {
 }
 
 
-def declared(project: Project, root: Path) -> tuple[list[str], set[str]]:
+def project_requirements(project: Project, root: Path) -> tuple[list[str], set[str]]:
     """The project's own lines, and the extras of ours that it or its variables name."""
     lines, extras = [], set()
     for line in _lines(project, root):
-        requirement = parsed(line)
-        if requirement and canonicalize_name(requirement.name) == OURS:
+        requirement = parse_requirement(line)
+        if requirement and canonicalize_name(requirement.name) == DISTRIBUTION:
             extras |= requirement.extras
         elif requirement or not re.search(r"eventsource[-_]fn|^(-e\s*)?\.$", line):
             lines.append(line)
@@ -44,33 +44,39 @@ def declared(project: Project, root: Path) -> tuple[list[str], set[str]]:
     return lines, extras
 
 
-def ours(project: Project, extras: Iterable[str], *, has_commands: bool = False) -> list[str]:
-    """What this package needs. Its own two are at the versions that the app was tried with."""
+def package_requirements(
+    project: Project, extras: Iterable[str], *, with_cli: bool = False
+) -> list[str]:
+    """What this package needs. Its runtime dependencies are pinned to the installed versions."""
     try:
-        listed = [Requirement(each) for each in importlib.metadata.requires(OURS) or ()]
-        lines = [f"{name}=={importlib.metadata.version(name)}" for name in _IN_A_FUNCTION]
+        listed = [Requirement(each) for each in importlib.metadata.requires(DISTRIBUTION) or ()]
+        lines = [f"{name}=={importlib.metadata.version(name)}" for name in _RUNTIME_DEPENDENCIES]
     except importlib.metadata.PackageNotFoundError:
-        raise ConfigurationError(f"{OURS} must be installed, not only on the path") from None
+        raise ConfigurationError(
+            f"{DISTRIBUTION} must be installed, not only on the path"
+        ) from None
     for each in listed:
         marker, each.marker = each.marker, None
         is_named = marker and any(marker.evaluate({"extra": extra}) for extra in extras)
-        is_for_commands = has_commands and not marker and each.name not in _IN_A_FUNCTION
-        if (is_named and "extra" in str(marker)) or is_for_commands:
+        is_for_cli = with_cli and not marker and each.name not in _RUNTIME_DEPENDENCIES
+        if (is_named and "extra" in str(marker)) or is_for_cli:
             lines.append(str(each))
     if any(each.timezone != "UTC" for each in project.app.schedules.values()):
-        lines.append("tzdata")  # A small image may have no zones of its own.
-    return sorted({line for line in lines if not line.startswith(OURS)})
+        lines.append("tzdata")  # A small image may have no time zone database.
+    return sorted({line for line in lines if not line.startswith(DISTRIBUTION)})
 
 
 def requirements_file(
-    project: Project, root: Path, extras: Iterable[str], *, has_commands: bool = False
+    project: Project, root: Path, extras: Iterable[str], *, with_cli: bool = False
 ) -> str:
-    lines, named = declared(project, root)
-    lines += ours(project, {*named, *extras}, has_commands=has_commands)
-    return "\n".join([f"# {OURS} itself is not on PyPI, so `build` copies it in.", *lines, ""])
+    lines, named = project_requirements(project, root)
+    lines += package_requirements(project, {*named, *extras}, with_cli=with_cli)
+    return "\n".join(
+        [f"# {DISTRIBUTION} itself is not on PyPI, so `build` copies it in.", *lines, ""]
+    )
 
 
-def parsed(line: str) -> Requirement | None:
+def parse_requirement(line: str) -> Requirement | None:
     """None for a path, a URL or an option of pip's."""
     try:
         return Requirement(line)
@@ -86,7 +92,7 @@ def _lines(project: Project, root: Path) -> list[str]:
             text = path.read_text("utf-8-sig")
         except UnicodeError:
             raise ConfigurationError("cannot read requirements.txt: save it as UTF-8") from None
-        # Hashes would have to cover what we add, too.
+        # Drop hashes: once one line has a hash, pip demands one for the lines that we add too.
         text = re.sub(r"\\\n|(^|\s)#.*|--hash[= ]\S+", " ", text, flags=re.MULTILINE)
         return [line.strip() for line in text.splitlines() if line.strip()]
     pyproject = read_pyproject(root)

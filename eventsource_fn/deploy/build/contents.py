@@ -19,7 +19,7 @@ from .output import copy_files, refuse_to_replace, write
 from .sources import files_under, own_package, project_files
 from .wheels import install_wheels
 
-_MOST_LAMBDA_BYTES = 250 * 2**20  # unpacked
+_MAX_LAMBDA_BYTES = 250 * 2**20  # unpacked
 
 
 class Built(msgspec.Struct, frozen=True):
@@ -35,7 +35,7 @@ def build(project: Project, root: Path, target: str, output: Path) -> Built:
         own, libraries = Path(scratch, "own"), Path(scratch, "libraries")
         sources, withheld = project_files(project, root)
         copy_files(sources, own)
-        copy_files(own_package(has_commands=target == "kubernetes"), libraries)
+        copy_files(own_package(with_cli=target == "kubernetes"), libraries)
         for name, text in _entry_files(project, root, target).items():
             _add_entry_file(own / name, text, project)
         is_compiled = False
@@ -58,7 +58,7 @@ def _entry_files(project: Project, root: Path, target: str) -> dict[str, str]:
 
 
 def _add_entry_file(path: Path, text: str, project: Project) -> None:
-    """A platform fixes its name, which the project may be using already."""
+    """The platform dictates this file's name, and the project may have a file of that name."""
     path.parent.mkdir(exist_ok=True)
     if not path.exists() or path.name == "requirements.txt":
         path.write_text(text, "utf-8", newline="\n")
@@ -79,11 +79,12 @@ def _compile(version: str, libraries: Path, own: Path) -> bool:
     python = sys.executable if is_this_one else shutil.which(f"python{version}")
     if python is None:
         return False
-    # The project's own files may be edited in Lambda's console, so theirs is checked on import.
+    # The project's own files may be edited in Lambda's console, so Python must
+    # check their bytecode against the source on import.
     for folder, mode in ((libraries, "unchecked-hash"), (own, "checked-hash")):
         paths = "-s", str(folder), "-p", "/var/task", str(folder)
         command = python, "-I", "-m", "compileall", "-qq", "--invalidation-mode", mode, *paths
-        # It fails for any template or sample that only looks like Python, and compiles the rest.
+        # Ignore its status: it fails on a `.py` file that is not Python, but compiles the rest.
         subprocess.run(command, capture_output=True, check=False)  # noqa: S603
     return os.path.isdir(libraries / "eventsource_fn/__pycache__")
 
@@ -92,7 +93,7 @@ def _refuse_too_large(files: dict[str, Path]) -> None:
     sizes: Counter[str] = Counter()
     for name, path in files.items():
         sizes[name.partition("/")[0]] += path.stat().st_size
-    if sizes.total() > _MOST_LAMBDA_BYTES:
+    if sizes.total() > _MAX_LAMBDA_BYTES:
         largest = ", ".join(f"{name} ({size >> 20} MiB)" for name, size in sizes.most_common(3))
         raise ConfigurationError(
             f"it would unpack to {sizes.total() >> 20} MiB, and Lambda takes 250. The largest are "

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from ...app.errors import ConfigurationError
 
-_MARK = ".eventsource-fn-build"  # an empty file in a folder, and the comment of a zip
+_MARKER = ".eventsource-fn-build"  # an empty file in a folder, and the comment of a zip
 
 
 def is_earlier_build(path: Path) -> bool:
     if not _is_zip(path) or not path.is_file():
-        return (path / _MARK).exists()
+        return (path / _MARKER).exists()
     with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - len(_MARK), 0))
-        return file.read() == _MARK.encode()
+        file.seek(max(path.stat().st_size - len(_MARKER), 0))
+        return file.read() == _MARKER.encode()
 
 
 def refuse_to_replace(output: Path) -> None:
@@ -38,7 +38,7 @@ def _write_zip(files: dict[str, Path], output: Path) -> None:
     # Under another name at first: an interrupted build must not leave a zip with files missing.
     unfinished = output.with_name(f".{output.name}.part")
     with zipfile.ZipFile(unfinished, "w") as archive:
-        archive.comment = _MARK.encode()
+        archive.comment = _MARKER.encode()
         for name, path in sorted(files.items()):
             entry = zipfile.ZipInfo(name)  # dated 1980
             entry.create_system, entry.external_attr = 3, _mode_of(path) << 16  # as on Unix
@@ -50,7 +50,7 @@ def _write_folder(files: dict[str, Path], output: Path) -> None:
     if is_earlier_build(output):
         shutil.rmtree(output.resolve())
     output.resolve().mkdir(exist_ok=True)
-    (output / _MARK).touch()
+    (output / _MARKER).touch()
     copy_files(files, output)
 
 
@@ -62,7 +62,7 @@ def copy_files(files: dict[str, Path], folder: Path) -> None:
 
 
 def _mode_of(path: Path) -> int:
-    """The function runs as another user, who must be able to read it."""
+    """Readable by all, since the function runs as another user. Executables stay executable."""
     return 0o100755 if path.stat().st_mode & 0o100 else 0o100644
 
 

@@ -14,7 +14,7 @@ from ..generate.sam import MAKEFILE
 from ..project import Project
 from .output import is_earlier_build
 
-_LEFT_OUT_ANYWHERE = (
+_EXCLUDED_ANYWHERE = (
     *(".*", "*.env", "local.settings.json", "samconfig.*", "*.tfstate*", "*.tfvars*", "*.tf"),
     *("tfplan", "*.tfplan"),
     *("tests", "test_*.py", "*_test.py", "conftest.py"),
@@ -25,29 +25,29 @@ _SECRETS = (
     *("id_rsa", "id_ecdsa", "id_ed25519"),
 )
 _CODE = (".py", ".so")  # Git often ignores code that is generated or compiled.
-_LEFT_OUT_AT_THE_TOP = ("build", "dist", "test", "eventsource_fn", "template.y*ml", MAKEFILE)
-_NOT_IN_A_FUNCTION = ("__main__.py", "cli", "deploy", "testing")
+_EXCLUDED_AT_THE_ROOT = ("build", "dist", "test", "eventsource_fn", "template.y*ml", MAKEFILE)
+_UNUSED_IN_FUNCTIONS = ("__main__.py", "cli", "deploy", "testing")
 
 
 def project_files(project: Project, root: Path) -> tuple[dict[str, Path], list[str]]:
-    """With the names of those that are left out only because they may be secret."""
+    """The files to pack, and the names of those left out only because they may be secret."""
     excluded = _patterns(project.settings.exclude)
     included = _patterns(project.settings.include)
 
-    def is_left_out(name: str, path: Path) -> bool:
-        return not _is_among(name, included) and (
-            _is_among(path.name, _LEFT_OUT_ANYWHERE)
-            or _is_among(name, (*_LEFT_OUT_AT_THE_TOP, *excluded))
+    def is_excluded(name: str, path: Path) -> bool:
+        return not _matches_any(name, included) and (
+            _matches_any(path.name, _EXCLUDED_ANYWHERE)
+            or _matches_any(name, (*_EXCLUDED_AT_THE_ROOT, *excluded))
             or any((path / each).exists() for each in ("pyvenv.cfg", "conda-meta"))
             or is_earlier_build(path)
         )
 
-    files, ignored = dict(files_under(root, is_left_out)), _ignored_by_git(root)
+    files, ignored = dict(files_under(root, is_excluded)), _ignored_by_git(root)
     withheld = sorted(
         name
         for name, path in files.items()
         if path.suffix not in _CODE
-        and not _is_among(name, [*included, *(f"{it}/*" for it in included)])
+        and not _matches_any(name, [*included, *(f"{it}/*" for it in included)])
         and (ignored.match_file(name) or _looks_secret(path))
     )
     for name in withheld:
@@ -62,7 +62,7 @@ def _patterns(texts: list[str]) -> list[str]:
     return [each.removeprefix("./").strip("/") for each in texts]
 
 
-def _is_among(name: str, patterns: Iterable[str]) -> bool:
+def _matches_any(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, each) for each in patterns)
 
 
@@ -76,28 +76,28 @@ def _ignored_by_git(root: Path) -> GitIgnoreSpec:
 
 
 def _looks_secret(path: Path) -> bool:
-    """Many a `.pem` is only an authority's certificate, which the app needs."""
+    """A `.pem` counts only if it holds a private key, since the app may need a CA's certificate."""
     is_a_key = path.suffix == ".pem" and b"PRIVATE KEY-----" in path.read_bytes()
-    return is_a_key or _is_among(path.name, _SECRETS)
+    return is_a_key or _matches_any(path.name, _SECRETS)
 
 
-def own_package(*, has_commands: bool) -> dict[str, Path]:
-    """From wherever it was imported, since it is not on PyPI."""
-    unused = () if has_commands else _NOT_IN_A_FUNCTION
+def own_package(*, with_cli: bool) -> dict[str, Path]:
+    """This package's files, from where it is installed, since it is not on PyPI."""
+    unused = () if with_cli else _UNUSED_IN_FUNCTIONS
     package = Path(__file__).parents[2]
     files = files_under(package, lambda name, path: name in unused or path.name == "__pycache__")
     return {f"{package.name}/{name}": path for name, path in files}
 
 
 def files_under(
-    root: Path, is_left_out: Callable[[str, Path], bool] = lambda *_: False
+    root: Path, is_excluded: Callable[[str, Path], bool] = lambda *_: False
 ) -> Iterator[tuple[str, Path]]:
-    """Links are followed, as an import would follow them, but not round in a circle."""
+    """Links are followed, as an import would follow them, unless they form a cycle."""
     pending = [("", root, frozenset([root.resolve()]))]
     while pending:
         prefix, folder, above = pending.pop()
         for path in folder.iterdir():
-            if is_left_out(name := prefix + path.name, path):
+            if is_excluded(name := prefix + path.name, path):
                 continue
             if path.is_file():
                 yield name, path

@@ -17,20 +17,25 @@ from packaging.utils import canonicalize_name
 from ...app.errors import ConfigurationError
 from ...app.text import one_line
 from ..project import Project, Settings
-from ..requirements import OURS, declared, ours, parsed
+from ..requirements import (
+    DISTRIBUTION,
+    package_requirements,
+    parse_requirement,
+    project_requirements,
+)
 
 
 def install_wheels(project: Project, root: Path, folder: Path) -> None:
     settings = project.settings
-    lines, extras = declared(project, root)
-    lines += ours(project, extras - {"aws"})  # Lambda's runtime has boto3.
-    lines = [it for line in lines if (it := _on_lambda(line, settings, root))]
+    lines, extras = project_requirements(project, root)
+    lines += package_requirements(project, extras - {"aws"})  # Lambda's runtime has boto3.
+    lines = [it for line in lines if (it := _line_for_lambda(line, settings, root))]
     with tempfile.TemporaryDirectory() as scratch:
         lines.append(_placeholder(Path(scratch)).as_uri())
         installed = Path(scratch, "installed")
         while True:
             _run_pip(lines, settings, root, installed)
-            if not (missed := _missed(lines, settings, installed)):
+            if not (missed := _missing_requirements(lines, settings, installed)):
                 break
             lines += missed
             shutil.rmtree(installed)
@@ -42,20 +47,20 @@ def install_wheels(project: Project, root: Path, folder: Path) -> None:
         shutil.copytree(installed, folder, dirs_exist_ok=True)
 
 
-def _on_lambda(line: str, settings: Settings, root: Path) -> str | None:
+def _line_for_lambda(line: str, settings: Settings, root: Path) -> str | None:
     """The line as pip should get it, or None if its marker rules Lambda out."""
     if included := re.fullmatch(r"(-[rc]|--requirement|--constraint)[= ]\s*([^:]+)", line):
         return f"{included[1]} {(root / included[2]).as_uri()}"
-    if (requirement := parsed(line)) is None:
-        return re.sub(r"^(-e|--editable)[= ]\s*", "", line)  # A link would lead nowhere there.
+    if (requirement := parse_requirement(line)) is None:
+        return re.sub(r"^(-e|--editable)[= ]\s*", "", line)  # An editable install is only a link.
     return _without_marker(requirement) if _applies(requirement, settings, "") else None
 
 
-def _missed(lines: list[str], settings: Settings, installed: Path) -> list[str]:
-    """pip reads the markers of indirect dependencies for this machine, and not for Lambda."""
+def _missing_requirements(lines: list[str], settings: Settings, installed: Path) -> list[str]:
+    """What Lambda needs but pip skipped: it evaluates indirect markers for this machine."""
     found = importlib.metadata.distributions(path=[str(installed)])
     needs = {canonicalize_name(each.name): each.requires or () for each in found}
-    pending, seen, missed = [it for it in map(parsed, lines) if it], set(), set()
+    pending, seen, missed = [it for it in map(parse_requirement, lines) if it], set(), set()
     pending += [Requirement(name) for name in needs]
     while pending:
         name = canonicalize_name((wanted := pending.pop()).name)
@@ -99,10 +104,10 @@ def _placeholder(folder: Path) -> Path:
     A library of the user's may depend on this package. pip would then ask PyPI, where the name is
     anyone's to take.
     """
-    version = importlib.metadata.version(OURS)
+    version = importlib.metadata.version(DISTRIBUTION)
     stem = f"eventsource_fn-{version}"
     files = {
-        "METADATA": f"Metadata-Version: 2.1\nName: {OURS}\nVersion: {version}\n",
+        "METADATA": f"Metadata-Version: 2.1\nName: {DISTRIBUTION}\nVersion: {version}\n",
         "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
         "RECORD": "",
     }

@@ -89,7 +89,7 @@ def _concurrency(function: Function) -> Iterator[Finding]:
 
 
 def _timeout(app: Manifest, function: Function, triggers: list[Trigger]) -> Iterator[Finding]:
-    """A function answers only for what it is sent: the jobs on its schedules, or events."""
+    """Only what this function runs counts: its scheduled jobs, and handlers if it gets events."""
     takes_events = any(each.kind != "schedule" for each in triggers)
     jobs = {name: app.jobs[name] for name in scheduled_jobs(app, triggers)}
     slowest = replace(app, handlers=app.handlers if takes_events else (), jobs=jobs).slowest

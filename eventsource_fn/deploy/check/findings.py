@@ -1,4 +1,4 @@
-"""What `check` reports, and how a rule says that it could not tell."""
+"""What `check` reports."""
 
 from __future__ import annotations
 

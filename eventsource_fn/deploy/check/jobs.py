@@ -53,7 +53,10 @@ def scheduled_jobs(app: Manifest, triggers: list[Trigger]) -> list[str]:
 
 
 def _job_of(app: Manifest, trigger: Trigger) -> str | None:
-    """By the rules of the running function. Empty if none matches; None if it sends an event."""
+    """The job that a schedule runs, chosen as the deployed function would choose it.
+
+    Empty if no job matches, and None if the schedule sends an ordinary event instead.
+    """
     if text := known(dig(trigger.properties, "Input"), "its Input"):
         with suppress(ValueError, AttributeError):
             body = json.loads(text_of(text))
@@ -100,7 +103,7 @@ def _compare(trigger: Trigger, job: str, schedule: Schedule) -> Iterator[Finding
         problem = "a rule does not fill in Scheduler's placeholders, so every tick fails"
         yield Finding("loss", trigger.name, problem, "use a ScheduleV2 event")
     states = [text_of(trigger.setting(key)) for key in ("State", "Enabled")]
-    if not trigger.is_on or {"DISABLED", "false"}.intersection(states):
+    if not trigger.is_enabled or {"DISABLED", "false"}.intersection(states):
         yield Finding("loss", trigger.name, f"it is switched off, so {job} never runs", "enable it")
 
 

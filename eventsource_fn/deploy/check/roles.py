@@ -26,7 +26,7 @@ from ..template.values import (
 from .findings import WITHOUT_PROGRESS, Finding
 
 # Those of SAM's policy templates that allow an action of `SERVICES`.
-_TEMPLATES = {
+_POLICY_TEMPLATES = {
     "SQSSendMessagePolicy": ["sqs:SendMessage*"],
     "SNSPublishMessagePolicy": ["sns:Publish"],
     "SNSCrudPolicy": ["sns:Publish"],
@@ -35,7 +35,7 @@ _TEMPLATES = {
     "DynamoDBReadPolicy": ["dynamodb:BatchGetItem"],
     "DynamoDBWritePolicy": ["dynamodb:BatchWriteItem", "dynamodb:PutItem"],
 }
-_MANAGED = {
+_MANAGED_POLICIES = {
     r"AWSLambda\w*ExecutionRole|AWSXrayWriteOnlyAccess|AWSXRayDaemonWriteAccess": [],
     r"AdministratorAccess|PowerUserAccess": ["*"],
     r"AmazonSQSFullAccess": ["sqs:*"],
@@ -43,7 +43,7 @@ _MANAGED = {
     r"AmazonDynamoDBFullAccess\w*": ["dynamodb:*"],
     r"AmazonEventBridgeFullAccess|CloudWatchEventsFullAccess": ["events:*"],
 }
-_ATTACHED = ("AWS::IAM::Policy", "AWS::IAM::ManagedPolicy", "AWS::IAM::RolePolicy")
+_POLICY_TYPES = ("AWS::IAM::Policy", "AWS::IAM::ManagedPolicy", "AWS::IAM::RolePolicy")
 
 
 class _Grant(msgspec.Struct, frozen=True):
@@ -121,7 +121,7 @@ def _grants(function: Function) -> Iterator[_Grant | Unknown]:
     elif isinstance(role, Link) and template.type_of(role.resource) == "AWS::IAM::Role":
         properties = template.properties(role.resource)
         policies = listed(properties.get("Policies")) + listed(properties.get("ManagedPolicyArns"))
-        for name in filter(template.is_on, template.names_of(*_ATTACHED)):
+        for name in filter(template.is_enabled, template.names_of(*_POLICY_TYPES)):
             attached = template.properties(name)
             if role in listed(attached.get("Roles") or attached.get("RoleName")):
                 policies.append(attached)
@@ -138,7 +138,7 @@ def _of_policy(function: Function, policy: Any) -> Iterator[_Grant | Unknown]:
         yield policy
     elif not isinstance(policy, dict):
         name = text_of(policy).rpartition("/")[2]
-        found = (it for pattern, it in _MANAGED.items() if re.fullmatch(pattern, name))
+        found = (it for pattern, it in _MANAGED_POLICIES.items() if re.fullmatch(pattern, name))
         actions = next(found, None)
         yield Unknown(f"the managed policy {name}") if actions is None else _Grant(actions)
     elif statements := dig(policy.get("PolicyDocument", policy), "Statement"):
@@ -151,4 +151,4 @@ def _of_policy(function: Function, policy: Any) -> Iterator[_Grant | Unknown]:
     else:
         for name, parameters in policy.items():
             values = list(parameters.values()) if isinstance(parameters, dict) else []
-            yield _Grant(_TEMPLATES.get(name, []), values)
+            yield _Grant(_POLICY_TEMPLATES.get(name, []), values)

@@ -15,7 +15,7 @@ from .findings import Finding
 
 Rule = Callable[[Manifest, Trigger], Iterator[Finding]]
 
-_NEED_NO_POLICY = "RoleArn", "SqsSubscription"
+_SETTINGS_THAT_GRANT_ACCESS = "RoleArn", "SqsSubscription"
 
 
 def _input(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
@@ -94,7 +94,7 @@ def _visibility(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
 
 
 def _on_failure(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
-    is_direct = not trigger.via_queue and not _has_a_queue_of_sams(trigger)
+    is_direct = not trigger.via_queue and not _uses_implicit_queue(trigger)
     if is_direct and not known(trigger.function.on_failure(trigger.qualifier), "its destination"):
         it = "it" if trigger.qualifier == LATEST else f"it as {trigger.qualifier}"
         yield Finding(
@@ -108,7 +108,7 @@ def _on_failure(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
 
 def _undeliverable(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     setting = "RedrivePolicy" if trigger.kind == "sns" else "DeadLetterConfig"
-    if _has_a_queue_of_sams(trigger):
+    if _uses_implicit_queue(trigger):
         yield Finding(
             "loss",
             trigger.name,
@@ -124,7 +124,7 @@ def _undeliverable(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
         )
 
 
-def _has_a_queue_of_sams(trigger: Trigger) -> bool:
+def _uses_implicit_queue(trigger: Trigger) -> bool:
     return not trigger.via_queue and bool(dig(trigger.properties, "SqsSubscription"))
 
 
@@ -179,7 +179,7 @@ def _filters(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
         yield Finding("note", trigger.name, problem, "use app.ignore() for the types to leave out")
 
 
-def _switched_off(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
+def _disabled(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     for key, off in (("Enabled", "false"), ("State", "DISABLED")):
         if text_of(trigger.setting(key)) == off:
             problem = f"it has {key}: {off}, so its events are dropped, or expire unread"
@@ -189,7 +189,9 @@ def _switched_off(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
 def _may_send(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     """A service sends to a queue under the queue's own policy, unless it is given a role."""
     # With the shorthand SqsSubscription, SAM writes the policy.
-    if not trigger.via_queue or any(dig(trigger.properties, it) for it in _NEED_NO_POLICY):
+    if not trigger.via_queue or any(
+        dig(trigger.properties, it) for it in _SETTINGS_THAT_GRANT_ACCESS
+    ):
         return
     target = dig(trigger.properties, "Arn") or dig(trigger.properties, "Endpoint")
     queue = Queue(trigger.function.template, target)
@@ -203,21 +205,21 @@ def _may_send(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
         yield Finding("loss", queue.name, problem, "use SqsManagedSseEnabled, or your own key")
 
 
-def _not_known(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
+def _unsupported(app: Manifest, trigger: Trigger) -> Iterator[Finding]:
     problem = "this kind of trigger is not supported, or the template does not tell what it is"
     yield Finding("unchecked", trigger.name, problem, "look at it by hand")
 
 
-_MAPPED: list[Rule] = [_switched_off, _filters]
+_MAPPED: list[Rule] = [_disabled, _filters]
 _STREAM: list[Rule] = [_partial_responses, _starting_position, _expiry, _windows, *_MAPPED]
 _PUSHED: list[Rule] = [_on_failure, _undeliverable, _may_send]
 RULES: dict[str, list[Rule]] = {
     "sqs": [_partial_responses, _redrive, _visibility, *_MAPPED],
     **dict.fromkeys(("kinesis", "dynamodb", "kafka", "stream"), _STREAM),
     **dict.fromkeys(("sns", "schedule"), _PUSHED),
-    "rule": [*_PUSHED, _input, _switched_off],
+    "rule": [*_PUSHED, _input, _disabled],
     "s3": [_on_failure],
     "permission": [_on_failure],
     "mq": [_broker_dead_letters, *_MAPPED],
-    "other": [_not_known],
+    "other": [_unsupported],
 }

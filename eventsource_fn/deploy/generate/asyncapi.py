@@ -64,7 +64,7 @@ def _key(name: str) -> str:
 
 
 def _add_schemas(cls: type, key: str, schemas: dict[str, Any]) -> None:
-    """Those of its parts go under its own key, since two events' parts may share a name."""
+    """Nested schemas are prefixed with the event's key, since two events' may share a name."""
     template = f"{_SCHEMAS}{key}-{{name}}"
     parts: dict[str, Any] = {}
 
@@ -87,7 +87,7 @@ def _add_schemas(cls: type, key: str, schemas: dict[str, Any]) -> None:
                 [cls], ref_template=template, schema_hook=of_pydantic
             )
             parts |= found
-    except Exception as error:  # Each library has its own, for a type that has no schema.
+    except Exception as error:  # Each library raises its own class for a type with no schema.
         raise ConfigurationError(f"{cls.__name__} has no JSON schema: {error}") from None
     own = schema.get("$ref", "").removeprefix(f"{_SCHEMAS}{key}-")
     if own in parts and template.format(name=own) not in str(parts):

@@ -19,7 +19,7 @@ from ...app.variables import DEAD_LETTERS, DEDUPE_STORE, EMIT_TO, PARTIAL_BATCH
 from ..aws import S3_TYPES, actions_for, bus_types, tick_input
 from ..cron import to_aws
 from ..project import Project, slug_of, unique_names
-from .wanted_triggers import WantedTrigger, triggers_in
+from .trigger_specs import TriggerSpec, parse_triggers
 
 DLQ_RETENTION, QUEUE_RETENTION = 14 * 86_400, 7 * 86_400
 
@@ -39,7 +39,7 @@ _ARNS = {
     "mq": r"mq:[\w-]+:\d{12}:broker:[\w:.~-]+",
 }
 # What Lambda's own pollers do under the function's role.
-_POLLING = {
+_POLLER_ACTIONS = {
     "sqs": "sqs:DeleteMessage sqs:GetQueueAttributes sqs:ReceiveMessage",
     "kinesis": "kinesis:DescribeStream kinesis:DescribeStreamSummary kinesis:GetRecords "
     "kinesis:GetShardIterator kinesis:ListShards",
@@ -50,7 +50,7 @@ _POLLING = {
     "kafka-cluster:ReadData",
     "mq": "mq:DescribeBroker secretsmanager:GetSecretValue",
 }
-_JOINING_A_NETWORK = (
+_VPC_ACTIONS = (
     "ec2:CreateNetworkInterface ec2:DeleteNetworkInterface ec2:DescribeNetworkInterfaces "
     "ec2:DescribeSecurityGroups ec2:DescribeSubnets ec2:DescribeVpcs"
 )
@@ -62,16 +62,16 @@ _RESERVED = (
 _PATTERN_BYTES = 1_800  # EventBridge takes 2,048.
 
 
-class Own(msgspec.Struct, frozen=True):
-    """An attribute of a resource that the stack makes, with any text around it."""
+class Ref(msgspec.Struct, frozen=True):
+    """A reference to an attribute of one of the stack's resources, with any text around it."""
 
-    resource: str  # one of `Plan.made`, or "stack" for the stack's own name
+    resource: str  # one of `Plan.resources`, or "stack" for the stack's own name
     attribute: str = "arn"  # or "name", or "stream"
     before: str = ""
     after: str = ""
 
 
-Value = str | Own
+Value = str | Ref
 
 
 class Mapping(msgspec.Struct, frozen=True):
@@ -99,9 +99,9 @@ class Mapping(msgspec.Struct, frozen=True):
             found["StartingPosition"] = "TRIM_HORIZON"
             found["BisectBatchOnFunctionError"] = True
             found["MaximumRetryAttempts"] = 10
-            found["DestinationConfig"] = {"OnFailure": {"Destination": Own("failed_batches")}}
+            found["DestinationConfig"] = {"OnFailure": {"Destination": Ref("failed_batches")}}
         if self.kind == "msk":
-            group = Own("stack", "name", after=f"-{label}")
+            group = Ref("stack", "name", after=f"-{label}")
             found["Topics"] = [self.options["topic"]]
             found["AmazonManagedKafkaEventSourceConfig"] = {"ConsumerGroupId": group}
             found["ProvisionedPollerConfig"] = {"MinimumPollers": 1, "MaximumPollers": 2}
@@ -130,16 +130,16 @@ class Plan:
 
     def __init__(self, project: Project) -> None:
         self._app, settings = project.app, project.settings
-        triggers = triggers_in(settings.triggers, _OPTIONS, "AWS")
+        triggers = parse_triggers(settings.triggers, _OPTIONS, "AWS")
         has_mq = any(each.kind == "mq" for each in triggers)
         self.timeout = project.timeout_within(840 if has_mq else 900, "Lambda")
         self.visibility = 6 * self.timeout
         self.is_fifo = self._app.ordered
         self.max_receives = self._max_receives()
-        self.made = ["function", "queue", "dlq"]
+        self.resources = ["function", "queue", "dlq"]
         # Only a standard queue can take what Lambda, SNS or EventBridge could not deliver.
-        self.undelivered = self._make("undelivered") if self.is_fifo else Own("dlq")
-        self.mappings = {"queue": Mapping("sqs", Own("queue"))}
+        self.undelivered = self._add_resource("undelivered") if self.is_fifo else Ref("dlq")
+        self.mappings = {"queue": Mapping("sqs", Ref("queue"))}
         self.rules: dict[str, Rule] = {}
         self.topics: dict[str, Value] = {}
         self._buses: list[Value] = []
@@ -181,10 +181,10 @@ class Plan:
 
     @property
     def senders_policy(self) -> dict[str, Any]:
-        """For the queue and the DLQ alike, which only our own rules and topics may send to."""
-        rules: list[Value] = [Own(f"{label}_rule") for label in self.rules]
+        """The policy of the queue and the DLQ: only this stack's rules and topics may send."""
+        rules: list[Value] = [Ref(f"{label}_rule") for label in self.rules]
         statements = [
-            _allowing_services(
+            _service_statement(
                 [f"{service}.amazonaws.com"],
                 "sqs:SendMessage",
                 "*",
@@ -199,13 +199,13 @@ class Plan:
     def alarm_policy(self, account: object) -> dict[str, Any]:
         services = ["cloudwatch.amazonaws.com", "s3.amazonaws.com"]
         condition = {"aws:SourceAccount": account}
-        statement = _allowing_services(
-            services, "sns:Publish", Own("alarm_topic"), "StringEquals", condition
+        statement = _service_statement(
+            services, "sns:Publish", Ref("alarm_topic"), "StringEquals", condition
         )
         return policy_document([statement])
 
     def _max_receives(self) -> int:
-        """Above the app's attempts, with room for the deliveries that an outage takes."""
+        """More than the app's attempts, with room for the redeliveries during an outage."""
         policy = self._app.policy
         attempts = policy.most_retries + 1
         longest_wait = max([self.visibility, *policy.delays()])
@@ -217,12 +217,12 @@ class Plan:
         for_outage = min(policy.outage_limit, QUEUE_RETENTION / 2) / self.visibility
         return min(attempts + math.ceil(for_outage) + 1, 1000)
 
-    def _make(self, resource: str, attribute: str = "arn", before: str = "") -> Own:
-        if resource not in self.made:
-            self.made.append(resource)
-        return Own(resource, attribute, before)
+    def _add_resource(self, resource: str, attribute: str = "arn", before: str = "") -> Ref:
+        if resource not in self.resources:
+            self.resources.append(resource)
+        return Ref(resource, attribute, before)
 
-    def _add(self, trigger: WantedTrigger) -> None:
+    def _add(self, trigger: TriggerSpec) -> None:
         kind, arn = trigger.kind, trigger.resource
         if (arn or kind in ("msk", "mq")) and not re.fullmatch(rf"arn:[\w-]+:{_ARNS[kind]}", arn):
             what = {"dynamodb": "table's stream", "sns": "standard topic"}.get(kind, "resource")
@@ -238,15 +238,15 @@ class Plan:
         text = f"Trigger(kind={kind!r}, resource={arn!r}, options={trigger.options!r})"
         label = f"{kind}_{derived_id(text)[:6]}" if arn else kind
         if kind == "eventbridge":
-            self._buses.append(arn or self._make("bus"))
+            self._buses.append(arn or self._add_resource("bus"))
         elif kind == "sns":
-            self.topics[label] = arn or self._make("topic")
+            self.topics[label] = arn or self._add_resource("topic")
         elif kind == "s3":
             self._add_bucket(label, arn)
         elif kind == "kinesis":
-            self.mappings[label] = Mapping(kind, arn or self._make("stream"))
+            self.mappings[label] = Mapping(kind, arn or self._add_resource("stream"))
         elif kind == "dynamodb":
-            self.mappings[label] = Mapping(kind, arn or self._make("table", "stream"))
+            self.mappings[label] = Mapping(kind, arn or self._add_resource("table", "stream"))
         elif kind == "msk":
             self.mappings[label] = Mapping(kind, arn, {"topic": "events.stream"} | trigger.options)
         elif kind == "mq":
@@ -259,17 +259,17 @@ class Plan:
         elif arn:
             self.mappings[label] = Mapping(kind, arn)
         if any(each.is_stream for each in self.mappings.values()):
-            self._make("failed_batches")
+            self._add_resource("failed_batches")
 
     def _add_bucket(self, label: str, arn: str) -> None:
         """Through EventBridge, the one way that works for an existing bucket too."""
         handled = self._app.handled_types
-        types = [it for it, ours in S3_TYPES.items() if handled & {it, ours, ANY_TYPE}]
+        types = [it for it, alias in S3_TYPES.items() if handled & {it, alias, ANY_TYPE}]
         if not types:
             raise ConfigurationError(
                 "the trigger s3 needs a handler of S3ObjectCreated or S3ObjectRemoved"
             )
-        name = arn.rpartition(":")[2] or self._make("bucket", "name")
+        name = arn.rpartition(":")[2] or self._add_resource("bucket", "name")
         pattern = {
             "source": ["aws.s3"],
             "detail-type": types,
@@ -277,30 +277,31 @@ class Plan:
         }
         self.rules[label] = Rule(None, pattern)
 
-    def _variables(self, theirs: dict[str, str]) -> dict[str, Value]:
+    def _variables(self, configured: dict[str, str]) -> dict[str, Value]:
         partial = [it.kind for it in self.mappings.values() if it.reports_failures]
         kinds = {"kafka" if kind == "msk" else kind for kind in partial}
-        if taken := sorted(theirs.keys() & {PARTIAL_BATCH, DEAD_LETTERS}):
+        if taken := sorted(configured.keys() & {PARTIAL_BATCH, DEAD_LETTERS}):
             raise ConfigurationError(f"{taken[0]} has to agree with the rest, so generate sets it")
-        if reserved := [name for name in theirs if re.fullmatch(_RESERVED, name)]:
+        if reserved := [name for name in configured if re.fullmatch(_RESERVED, name)]:
             raise ConfigurationError(f"Lambda sets {reserved[0]} itself, and refuses another value")
-        ours: dict[str, Value] = {
+        derived: dict[str, Value] = {
             PARTIAL_BATCH: ",".join(sorted(kinds)),
-            DEAD_LETTERS: Own("dlq", "name", "sqs://"),
+            DEAD_LETTERS: Ref("dlq", "name", "sqs://"),
         }
-        if self._app.may_emit and EMIT_TO not in theirs:
-            self._buses = self._buses or [self._make("bus")]
+        if self._app.may_emit and EMIT_TO not in configured:
+            self._buses = self._buses or [self._add_resource("bus")]
             bus = self._buses[0]
-            is_own = isinstance(bus, Own)
-            ours[EMIT_TO] = (
-                Own("bus", "name", "eventbridge://") if is_own else f"eventbridge://{bus}"
+            is_own = isinstance(bus, Ref)
+            derived[EMIT_TO] = (
+                Ref("bus", "name", "eventbridge://") if is_own else f"eventbridge://{bus}"
             )
-        if DEDUPE_STORE not in theirs:
-            ours[DEDUPE_STORE] = self._make("dedupe", "name", "dynamodb://")
-        return ours | theirs
+        if DEDUPE_STORE not in configured:
+            # It holds progress too, but a new label would replace the table of a deployed stack.
+            derived[DEDUPE_STORE] = self._add_resource("dedupe", "name", "dynamodb://")
+        return derived | configured
 
     def _add_rules(self) -> None:
-        """So the app also gets what it emits itself, as it does on a laptop."""
+        """Rules for the handled types on each bus, so the app also gets what it emits."""
         chunks: list[list[str]] = []
         for name in bus_types(self._app):
             if not chunks or len(json.dumps([*chunks[-1], name])) > _PATTERN_BYTES:
@@ -310,22 +311,22 @@ class Plan:
         if ANY_TYPE in self._app.handled_types:
             patterns = [{"source": [{"prefix": ""}]}]
         for bus in self._buses:
-            label = "bus" if isinstance(bus, Own) else f"bus_{derived_id(bus)[:6]}"
+            label = "bus" if isinstance(bus, Ref) else f"bus_{derived_id(bus)[:6]}"
             for number, pattern in enumerate(patterns, 1):
-                named = Own("bus", "name") if isinstance(bus, Own) else bus
+                named = Ref("bus", "name") if isinstance(bus, Ref) else bus
                 self.rules[label + f"_{number}" * (number > 1)] = Rule(named, pattern)
 
     def _statements(self) -> list[tuple[list[str], list[Value]]]:
-        """Each with its actions and its resources."""
+        """What the function's role allows, as pairs of actions and resources."""
         found: list[tuple[list[str], list[Value]]] = []
         for name in (DEAD_LETTERS, EMIT_TO, DEDUPE_STORE):
             url = self.variables.get(name, "")
-            scheme, _, location = (url.before if isinstance(url, Own) else url).partition("://")
+            scheme, _, location = (url.before if isinstance(url, Ref) else url).partition("://")
             if actions := actions_for(scheme):
-                arn = Own(url.resource) if isinstance(url, Own) else _arn_in(scheme, location)
+                arn = Ref(url.resource) if isinstance(url, Ref) else _arn_in(scheme, location)
                 found.append((actions, [arn]))
         for mapping in self.mappings.values():
-            actions, resources = _POLLING[mapping.kind].split(), [mapping.source]
+            actions, resources = _POLLER_ACTIONS[mapping.kind].split(), [mapping.source]
             if mapping.kind == "sqs":
                 actions = ["sqs:ChangeMessageVisibility", *actions]
             elif mapping.kind == "msk":
@@ -334,15 +335,15 @@ class Plan:
                     f"{cluster.replace(':cluster/', ':topic/')}/{mapping.options['topic']}"
                 )
                 resources.append(
-                    Own("stack", "name", f"{cluster.replace(':cluster/', ':group/')}/", "-*")
+                    Ref("stack", "name", f"{cluster.replace(':cluster/', ':group/')}/", "-*")
                 )
             elif mapping.kind == "mq":
                 resources.append(mapping.options["secret"])
             found.append((actions, resources))
         if any(each.kind in ("msk", "mq") for each in self.mappings.values()):
-            found.append((_JOINING_A_NETWORK.split(), ["*"]))  # These take no narrower resource.
-        if "failed_batches" in self.made:
-            bucket: list[Value] = [Own("failed_batches"), Own("failed_batches", after="/*")]
+            found.append((_VPC_ACTIONS.split(), ["*"]))  # These take no narrower resource.
+        if "failed_batches" in self.resources:
+            bucket: list[Value] = [Ref("failed_batches"), Ref("failed_batches", after="/*")]
             found.append((["s3:ListBucket", "s3:PutObject"], bucket))
         return found
 
@@ -362,14 +363,14 @@ def _alarm(
         "AlarmDescription": why,
         "Namespace": f"AWS/{service}",
         "MetricName": metric,
-        "Dimensions": [{"Name": f"{dimension}Name", "Value": Own(resource, "name")}],
+        "Dimensions": [{"Name": f"{dimension}Name", "Value": Ref(resource, "name")}],
         "Statistic": statistic,
         "Period": 60,
         "EvaluationPeriods": 1,
         "Threshold": threshold,
         "ComparisonOperator": "GreaterThanThreshold",
         "TreatMissingData": "notBreaching",
-        "AlarmActions": [Own("alarm_topic")],
+        "AlarmActions": [Ref("alarm_topic")],
     }
 
 
@@ -377,12 +378,12 @@ def policy_document(statements: list[dict[str, Any]]) -> dict[str, Any]:
     return {"Version": "2012-10-17", "Statement": statements}
 
 
-def allowing(grants: list[Any]) -> list[dict[str, Any]]:
+def allow_statements(grants: list[Any]) -> list[dict[str, Any]]:
     """A statement for each pair of actions and resources."""
     return [{"Effect": "Allow", "Action": a, "Resource": r} for a, r in grants]
 
 
-def _allowing_services(
+def _service_statement(
     services: list[str], action: str, resource: Value, test: str, condition: dict[str, Any]
 ) -> dict[str, Any]:
     return {

@@ -11,7 +11,7 @@ from ...app.variables import DEAD_LETTERS, DEDUPE_STORE, EMIT_TO, TIMEOUT
 from ..project import Project
 from ..requirements import requirements_file
 from .text import NOTICE, comment
-from .wanted_triggers import WantedTrigger, triggers_in
+from .trigger_specs import TriggerSpec, parse_triggers
 
 # The names of the application settings that hold each service's connection.
 _STORAGE, _SERVICE_BUS, _EVENT_HUBS = "AzureWebJobsStorage", "SERVICE_BUS", "EVENT_HUBS"
@@ -19,9 +19,9 @@ _OPTIONS = {"storagequeue": (), "servicebus": ("subscription",), "eventhubs": ()
 
 
 def files(project: Project, root: Path) -> dict[str, str]:
-    triggers = triggers_in(project.settings.triggers, _OPTIONS, "azure")
+    triggers = parse_triggers(project.settings.triggers, _OPTIONS, "azure")
     if not any(each.kind == "storagequeue" for each in triggers):
-        triggers.append(WantedTrigger("storagequeue", "", {}))  # Dead letters are replayed to it.
+        triggers.append(TriggerSpec("storagequeue", "", {}))  # to replay dead letters to
     timeout = project.timeout_within(600, "Azure's consumption plan")
     return {
         "function_app.py": _function_app(project, triggers, timeout),
@@ -33,7 +33,7 @@ def source_files(project: Project, root: Path) -> dict[str, str]:
     return files(project, root) | {"requirements.txt": requirements_file(project, root, ["azure"])}
 
 
-def _function_app(project: Project, triggers: list[WantedTrigger], timeout: int) -> str:
+def _function_app(project: Project, triggers: list[TriggerSpec], timeout: int) -> str:
     variables = {TIMEOUT: str(timeout)} | _urls(project, triggers) | project.settings.environment
     calls = [_call(project, each) for each in triggers]
     calls += ["azure.timers(functions, app)"] * bool(project.app.jobs)
@@ -51,11 +51,11 @@ def _function_app(project: Project, triggers: list[WantedTrigger], timeout: int)
     )
 
 
-def _urls(project: Project, triggers: list[WantedTrigger]) -> dict[str, str]:
+def _urls(project: Project, triggers: list[TriggerSpec]) -> dict[str, str]:
     app = project.app
     names = {each.kind: each.resource or project.slug for each in reversed(triggers)}
     queue = f"storagequeue://{_STORAGE}/{names['storagequeue']}"
-    urls = {DEAD_LETTERS: queue}  # They go to its poison queue, beside those of the host.
+    urls = {DEAD_LETTERS: queue}  # They go to its poison queue, which Azure's host uses too.
     if app.may_emit and "servicebus" in names:
         sessions = "?sessions=true" * app.ordered
         urls[EMIT_TO] = f"servicebus://{_SERVICE_BUS}/{names['servicebus']}{sessions}"
@@ -67,7 +67,7 @@ def _urls(project: Project, triggers: list[WantedTrigger]) -> dict[str, str]:
     return urls
 
 
-def _call(project: Project, trigger: WantedTrigger) -> str:
+def _call(project: Project, trigger: TriggerSpec) -> str:
     name = trigger.resource or project.slug
     if trigger.kind == "storagequeue":
         return f"azure.storage_queue(functions, app, queue={name!r}, connection={_STORAGE!r})"

@@ -17,11 +17,11 @@ from ..project import Project, slug_of, unique_names
 from ..requirements import requirements_file
 from . import reasons
 from .hcl import Block, Expr, File, joined
-from .wanted_triggers import triggers_in
+from .trigger_specs import parse_triggers
 
 _PROJECT, _REGION, _NAME = Expr("var.project"), Expr("var.region"), Expr("var.name")
 _AFTER_APIS = [Expr("google_project_service.api")]
-_AGENT = joined(
+_PUBSUB_SERVICE_AGENT = joined(
     "serviceAccount:service-",
     Expr("data.google_project.this.number"),
     "@gcp-sa-pubsub.iam.gserviceaccount.com",
@@ -31,7 +31,7 @@ _APIS = (
     "pubsub run storage"
 )
 _NEVER_EXPIRES = {"message_retention_duration": "604800s", "expiration_policy": Block(ttl="")}
-_KEPT = Block(prevent_destroy=True)
+_PREVENT_DESTROY = Block(prevent_destroy=True)
 
 
 def source_files(project: Project, root: Path) -> dict[str, str]:
@@ -53,8 +53,8 @@ class _Module:
             raise ConfigurationError(
                 "Pub/Sub's names hold the app's, so that takes only letters, digits and ._-"
             )
-        triggers = triggers_in(project.settings.triggers, {"pubsub": ()}, "terraform-gcp")
-        self._their_topics = {
+        triggers = parse_triggers(project.settings.triggers, {"pubsub": ()}, "terraform-gcp")
+        self._existing_topics = {
             slug_of(it.resource.rpartition("/")[2], 40): it.resource
             for it in triggers
             if it.resource
@@ -192,7 +192,7 @@ class _Module:
             name=dlq_name,
             topic=dlq,
             **_NEVER_EXPIRES,
-            lifecycle=_KEPT,
+            lifecycle=_PREVENT_DESTROY,
         )
         self._grant("pubsub_topic", "dead_letters", "pubsub.publisher", _member("run"), topic=dlq)
         self._grant(
@@ -204,17 +204,19 @@ class _Module:
         )
         if self._app.may_emit:
             self._grant("pubsub_topic", "emits", "pubsub.publisher", _member("run"), topic=events)
-        self._grant("pubsub_topic", "forwarding", "pubsub.publisher", _AGENT, topic=dlq)
+        self._grant(
+            "pubsub_topic", "forwarding", "pubsub.publisher", _PUBSUB_SERVICE_AGENT, topic=dlq
+        )
         account = Expr("google_service_account.push.name")
         self._grant(
             "service_account",
             "token",
             "iam.serviceAccountTokenCreator",
-            _AGENT,
+            _PUBSUB_SERVICE_AGENT,
             service_account_id=account,
         )
         self._add_subscription("events", events, joined(_NAME, f"-{self._app.name}"))
-        for label, topic in self._their_topics.items():
+        for label, topic in self._existing_topics.items():
             self._add_subscription(f"from-{label}", topic, joined(_NAME, f"-from-{label}"))
 
     def _add_subscription(self, label: str, topic: Expr | str, name: Expr) -> None:
@@ -245,11 +247,15 @@ class _Module:
                 ),
                 oidc_token=Block(service_account_email=Expr("google_service_account.push.email")),
             ),
-            lifecycle=_KEPT,
+            lifecycle=_PREVENT_DESTROY,
         )
         subscription = Expr(f"google_pubsub_subscription.{label}.id")
         self._grant(
-            "pubsub_subscription", label, "pubsub.subscriber", _AGENT, subscription=subscription
+            "pubsub_subscription",
+            label,
+            "pubsub.subscriber",
+            _PUBSUB_SERVICE_AGENT,
+            subscription=subscription,
         )
 
     def _add_jobs(self) -> None:

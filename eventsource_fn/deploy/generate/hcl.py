@@ -26,7 +26,7 @@ def joined(*parts: str | Expr) -> Expr:
 
 
 class Encoded(msgspec.Struct, frozen=True):
-    """As JSON text."""
+    """A value that is written inside `jsonencode()`."""
 
     value: object
 

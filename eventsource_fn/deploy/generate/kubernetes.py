@@ -10,15 +10,17 @@ from typing import Any
 from ...app.variables import BROKER, DEDUPE_STORE, EMIT_TO, LOG_FORMAT
 from ..cron import plain_cron
 from ..project import Project, slug_of, unique_names
-from ..requirements import declared, requirements_file
+from ..requirements import project_requirements, requirements_file
 from .text import NOTICE, comment, yaml_of
 
 _BROKER_EXTRAS = {"redis", "rabbitmq", "kafka", "aws", "gcp"}
 _CONTEXT = "build/image"
 _STORE_KEY = "dedupe-store"  # in the Secret
 _PORT = 8080
-_GRACE = 25 + 20  # for running handlers, and then to hand messages back and exit the lifespan
-_LOCKED_DOWN = {
+_GRACE_SECONDS = (
+    25 + 20
+)  # for running handlers, and then to hand messages back and exit the lifespan
+_SECURITY_CONTEXT = {
     "runAsNonRoot": True,
     "allowPrivilegeEscalation": False,
     "capabilities": {"drop": ["ALL"]},
@@ -27,9 +29,9 @@ _LOCKED_DOWN = {
 
 
 def source_files(project: Project, root: Path) -> dict[str, str]:
-    is_named = declared(project, root)[1] & _BROKER_EXTRAS
+    is_named = project_requirements(project, root)[1] & _BROKER_EXTRAS
     extras = () if is_named else ("redis", "rabbitmq", "kafka")
-    return {"requirements.txt": requirements_file(project, root, extras, has_commands=True)}
+    return {"requirements.txt": requirements_file(project, root, extras, with_cli=True)}
 
 
 def files(project: Project, root: Path) -> dict[str, str]:
@@ -84,16 +86,16 @@ def _container(
 ) -> Any:
     settings = project.settings
     plain = {LOG_FORMAT: "json"} | settings.environment
-    variables: list[dict[str, Any]] = [{"name": k, "value": _text(v)} for k, v in plain.items()]
+    variables: list[dict[str, Any]] = [{"name": k, "value": _escaped(v)} for k, v in plain.items()]
     variables += [each for each in secrets if each["name"] not in plain]
     memory = {"memory": f"{settings.memory}Mi"}
     return {
         "name": name,
         "image": settings.image or project.slug,
-        "args": list(map(_text, arguments)),
+        "args": list(map(_escaped, arguments)),
         "env": variables,
         "resources": {"requests": {"cpu": "250m", **memory}, "limits": memory},
-        "securityContext": _LOCKED_DOWN,
+        "securityContext": _SECURITY_CONTEXT,
     }
 
 
@@ -105,7 +107,7 @@ def _deployment(project: Project) -> dict[str, Any]:
         secrets.append(_from_secret(project, DEDUPE_STORE, _STORE_KEY, optional=True))
     container = _container(project, "worker", arguments, secrets)
     container["ports"] = [{"name": "health", "containerPort": _PORT}]
-    # Until the app has been imported nothing listens, which may take five minutes here.
+    # Nothing listens until the app has been imported, so the startup probe allows five minutes.
     for probe, path, failures in (
         ("startup", "livez", 60),
         ("liveness", "livez", 3),
@@ -120,7 +122,7 @@ def _deployment(project: Project) -> dict[str, Any]:
     scraped = {"prometheus.io/scrape": "true", "prometheus.io/port": str(_PORT)}
     template = {
         "metadata": {"labels": labels, "annotations": scraped},
-        "spec": {"terminationGracePeriodSeconds": _GRACE, "containers": [container]},
+        "spec": {"terminationGracePeriodSeconds": _GRACE_SECONDS, "containers": [container]},
     }
     replicas = {} if project.settings.keda else {"replicas": 2}
     spec = replicas | {"selector": {"matchLabels": labels}, "template": template}
@@ -150,13 +152,13 @@ def _cron_jobs(project: Project) -> list[dict[str, Any]]:
 
 
 def _scaled_object(project: Project) -> dict[str, Any]:
-    """On the workers' own metric, which serves every broker, but needs one worker to stay."""
+    """Scales on the workers' backlog metric. That suits every broker, but needs one worker up."""
     query = f"max(eventsource_backlog{{app={json.dumps(project.app.name, ensure_ascii=False)}}})"
     metadata = {"serverAddress": project.settings.keda, "query": query, "threshold": "1000"}
     spec = {
         "scaleTargetRef": {"name": project.slug},
         "minReplicaCount": 1,
-        "maxReplicaCount": 2 if project.app.ordered else 10,  # In order, only one is active.
+        "maxReplicaCount": 2 if project.app.ordered else 10,  # If ordered, one works at a time.
         "triggers": [{"type": "prometheus", "metadata": metadata}],
     }
     return _manifest("keda.sh/v1alpha1", "ScaledObject", project.slug, spec)
@@ -166,6 +168,6 @@ def _manifest(version: str, kind: str, name: str, spec: Any) -> dict[str, Any]:
     return {"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec}
 
 
-def _text(value: str) -> str:
+def _escaped(value: str) -> str:
     """Kubernetes would expand `$(NAME)`, and reads `$$` as `$`."""
     return value.replace("$", "$$") if re.search(r"\$[$(]", value) else value

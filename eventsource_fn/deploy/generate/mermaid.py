@@ -15,11 +15,11 @@ def files(project: Project, root: Path) -> dict[str, str]:
     ids: dict[tuple[str, str], str] = {}
 
     def node(shape: str, name: str) -> str:
-        """Its shape and its label only the first time."""
+        """The node's id, followed by its shape and label at its first mention."""
         if (shape, name) in ids:
             return ids[shape, name]
         ids[shape, name] = f"n{len(ids) + 1}"
-        return ids[shape, name] + shape.replace("_", f'"{_text(name)}"')
+        return ids[shape, name] + shape.replace("_", f'"{_escaped(name)}"')
 
     lines = []
     for handler in sorted(app.handlers_and_jobs, key=lambda it: (bool(it.schedule), it.name)):
@@ -37,6 +37,6 @@ def files(project: Project, root: Path) -> dict[str, str]:
     return {"diagram.mmd": "flowchart LR\n" + "".join(f"  {line}\n" for line in lines)}
 
 
-def _text(label: str) -> str:
+def _escaped(label: str) -> str:
     """Mermaid reads HTML and Markdown in a label, but not in its entities."""
     return re.sub(r"[^\w .,/:-]|(?<![^\W_])_|_(?![^\W_])", lambda it: f"#{ord(it[0])};", label)

@@ -6,15 +6,15 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from ..aws import GENERATED, LAMBDA_HANDLER
+from ..aws import APP_METADATA_KEY, LAMBDA_HANDLER
 from ..project import Entry, Project, Settings
 from . import reasons
-from .aws_plan import DLQ_RETENTION, QUEUE_RETENTION, Mapping, Own, Plan, allowing
+from .aws_plan import DLQ_RETENTION, QUEUE_RETENTION, Mapping, Plan, Ref, allow_statements
 from .text import NOTICE, Tagged, comment, yaml_of
 
 MAKEFILE = "sam/Makefile"
 
-_KEPT = {"DeletionPolicy": "Retain", "UpdateReplacePolicy": "Retain"}
+_RETAINED = {"DeletionPolicy": "Retain", "UpdateReplacePolicy": "Retain"}
 _KEYED_BY_ID = {
     "BillingMode": "PAY_PER_REQUEST",
     "AttributeDefinitions": [{"AttributeName": "id", "AttributeType": "S"}],
@@ -32,7 +32,8 @@ def files(project: Project, root: Path) -> dict[str, str]:
 def makefile(slug: str, entry: Entry, settings: Settings, path: str = ".") -> str:
     words = ["build", entry.reference, "--python-version", settings.python_version]
     words += ["--arch", settings.arch]
-    # The app may read them when it is imported. No line of a Makefile can hold a line break.
+    # `build` imports the app, which may read its variables. A recipe cannot hold a line break,
+    # so values that have one are left out.
     words += [f"--env={k}={v}" for k, v in settings.environment.items() if v.isprintable()]
     own = ".venv/bin/eventsource-fn"
     return (
@@ -61,12 +62,12 @@ class _Template:
             f"Description: {self._project.slug} on Lambda\n"
         )
         outputs = {
-            f"{_camel(it)}Name": {"Value": self._value(Own(it, "name"))}
-            for it in self._plan.made
+            f"{_camel(it)}Name": {"Value": self._value(Ref(it, "name"))}
+            for it in self._plan.resources
             if it != "topic"
         }
-        if "topic" in self._plan.made:
-            outputs["TopicArn"] = {"Value": self._value(Own("topic"))}
+        if "topic" in self._plan.resources:
+            outputs["TopicArn"] = {"Value": self._value(Ref("topic"))}
         body = "\n".join(self._chunks)
         return f"{comment(NOTICE)}{head}\nResources:\n{body}\n{yaml_of({'Outputs': outputs})}"
 
@@ -81,7 +82,7 @@ class _Template:
             return {key: self._value(item) for key, item in value.items() if item is not None}
         if isinstance(value, list):
             return list(map(self._value, value))
-        if not isinstance(value, Own):
+        if not isinstance(value, Ref):
             return value
         name = "AWS::StackName" if value.resource == "stack" else self._id(value.resource)
         if value.attribute == "name":
@@ -110,7 +111,7 @@ class _Template:
             _camel(label): {
                 "Type": "ScheduleV2",
                 "Properties": {
-                    "OmitName": True,  # or a second stack's would have the same
+                    "OmitName": True,  # or the schedules of two stacks would get the same name
                     "ScheduleExpression": job.expression,
                     "ScheduleExpressionTimezone": job.zone,
                     "Input": job.input,
@@ -123,7 +124,7 @@ class _Template:
         metadata = {"BuildMethod": "makefile", "WorkingDirectory": "."}
         self._add(
             *("function", "Serverless::Function", reasons.FUNCTION),
-            {"Metadata": metadata | {GENERATED: self._project.app.name}},
+            {"Metadata": metadata | {APP_METADATA_KEY: self._project.app.name}},
             CodeUri=str(Path(MAKEFILE).parent),
             Handler=LAMBDA_HANDLER,
             Runtime=f"python{settings.python_version}",
@@ -132,7 +133,7 @@ class _Template:
             Timeout=plan.timeout,
             Environment={"Variables": plan.variables},
             EventInvokeConfig={"DestinationConfig": {"OnFailure": on_failure}},
-            Policies=[{"Statement": allowing(plan.statements)}],
+            Policies=[{"Statement": allow_statements(plan.statements)}],
             Events=schedules or None,
         )
 
@@ -141,7 +142,7 @@ class _Template:
         self._add(
             *(f"{label}_mapping", "Lambda::EventSourceMapping"),
             reasons.MAPPINGS.get(mapping.kind, "") * (label != "queue"),
-            FunctionName=Own("function", "name"),
+            FunctionName=Ref("function", "name"),
             **mapping.properties(label),
         )
 
@@ -149,45 +150,54 @@ class _Template:
         plan = self._plan
         fifo = {"FifoQueue": True, "ContentBasedDeduplication": True} if plan.is_fifo else {}
         self._add(
-            *("queue", "SQS::Queue", reasons.QUEUE, _KEPT),
+            *("queue", "SQS::Queue", reasons.QUEUE, _RETAINED),
             VisibilityTimeout=plan.visibility,
             MessageRetentionPeriod=QUEUE_RETENTION,
-            RedrivePolicy={"deadLetterTargetArn": Own("dlq"), "maxReceiveCount": plan.max_receives},
+            RedrivePolicy={"deadLetterTargetArn": Ref("dlq"), "maxReceiveCount": plan.max_receives},
             **fifo,
         )
         self._add(
-            "dlq", "SQS::Queue", reasons.DLQ, _KEPT, MessageRetentionPeriod=DLQ_RETENTION, **fifo
+            "dlq",
+            "SQS::Queue",
+            reasons.DLQ,
+            _RETAINED,
+            MessageRetentionPeriod=DLQ_RETENTION,
+            **fifo,
         )
         if plan.is_fifo:
-            self._add("undelivered", "SQS::Queue", "", _KEPT, MessageRetentionPeriod=DLQ_RETENTION)
+            self._add(
+                "undelivered", "SQS::Queue", "", _RETAINED, MessageRetentionPeriod=DLQ_RETENTION
+            )
 
     def _add_sources(self) -> None:
-        made = self._plan.made
-        if "bus" in made:
+        resources = self._plan.resources
+        if "bus" in resources:
             self._add(
-                "bus", "Events::EventBus", Name=Own("stack", "name", after=f"-{self._project.slug}")
+                "bus", "Events::EventBus", Name=Ref("stack", "name", after=f"-{self._project.slug}")
             )
-        if "topic" in made:
+        if "topic" in resources:
             self._add("topic", "SNS::Topic")
-        if "bucket" in made:
+        if "bucket" in resources:
             notifications = {"EventBridgeConfiguration": {"EventBridgeEnabled": True}}
-            self._add("bucket", "S3::Bucket", "", _KEPT, NotificationConfiguration=notifications)
-        if "stream" in made:
+            self._add(
+                "bucket", "S3::Bucket", "", _RETAINED, NotificationConfiguration=notifications
+            )
+        if "stream" in resources:
             mode = {"StreamMode": "ON_DEMAND"}
             self._add(
                 "stream",
                 "Kinesis::Stream",
                 "",
-                _KEPT,
+                _RETAINED,
                 StreamModeDetails=mode,
                 RetentionPeriodHours=168,
             )
-        if "table" in made:
+        if "table" in resources:
             view = {"StreamViewType": "NEW_AND_OLD_IMAGES"}
             self._add(
-                "table", "DynamoDB::Table", "", _KEPT, **_KEYED_BY_ID, StreamSpecification=view
+                "table", "DynamoDB::Table", "", _RETAINED, **_KEYED_BY_ID, StreamSpecification=view
             )
-        if "dedupe" in made:
+        if "dedupe" in resources:
             expiry = {"AttributeName": "expires_at", "Enabled": True}
             self._add(
                 "dedupe",
@@ -196,11 +206,11 @@ class _Template:
                 **_KEYED_BY_ID,
                 TimeToLiveSpecification=expiry,
             )
-        if "failed_batches" in made:
-            topics = [{"Event": "s3:ObjectCreated:*", "Topic": Own("alarm_topic")}]
+        if "failed_batches" in resources:
+            topics = [{"Event": "s3:ObjectCreated:*", "Topic": Ref("alarm_topic")}]
             self._add(
                 *("failed_batches", "S3::Bucket", reasons.FAILED_BATCHES),
-                _KEPT | {"DependsOn": self._id("alarm_topic_policy")},
+                _RETAINED | {"DependsOn": self._id("alarm_topic_policy")},
                 NotificationConfiguration={"TopicConfigurations": topics},
             )
 
@@ -209,7 +219,7 @@ class _Template:
         for label, rule in plan.rules.items():
             target = {
                 "Id": "Queue",
-                "Arn": Own("queue"),
+                "Arn": Ref("queue"),
                 "DeadLetterConfig": {"Arn": plan.undelivered},
             }
             group = {"SqsParameters": {"MessageGroupId": label}} if plan.is_fifo else {}
@@ -228,11 +238,11 @@ class _Template:
                 TopicArn=topic,
                 Region=topic.split(":")[3] if isinstance(topic, str) else None,
                 Protocol="sqs",
-                Endpoint=Own("queue"),
+                Endpoint=Ref("queue"),
                 RedrivePolicy={"deadLetterTargetArn": plan.undelivered},
             )
         if plan.rules or plan.topics:
-            queues = [Own("queue"), plan.undelivered]
+            queues = [Ref("queue"), plan.undelivered]
             self._add(
                 *("senders_policy", "SQS::QueuePolicy"),
                 Queues=[Tagged("Ref", self._id(each.resource)) for each in queues],
@@ -245,10 +255,10 @@ class _Template:
         self._add(
             "alarm_topic", "SNS::Topic", "" if email else reasons.ALARMS, Subscription=subscribers
         )
-        if "failed_batches" in self._plan.made:
+        if "failed_batches" in self._plan.resources:
             self._add(
                 *("alarm_topic_policy", "SNS::TopicPolicy"),
-                Topics=[Own("alarm_topic")],
+                Topics=[Ref("alarm_topic")],
                 PolicyDocument=self._plan.alarm_policy(_ACCOUNT),
             )
         for label, alarm in self._plan.alarms.items():

@@ -9,7 +9,15 @@ from typing import Any
 from ..aws import LAMBDA_HANDLER
 from ..project import Project
 from . import reasons
-from .aws_plan import DLQ_RETENTION, QUEUE_RETENTION, Mapping, Own, Plan, allowing, policy_document
+from .aws_plan import (
+    DLQ_RETENTION,
+    QUEUE_RETENTION,
+    Mapping,
+    Plan,
+    Ref,
+    allow_statements,
+    policy_document,
+)
 from .hcl import Block, Encoded, Expr, File, joined
 
 _NAME, _ARTIFACT = Expr("var.name"), Expr("var.artifact")
@@ -32,7 +40,7 @@ _KEYED_BY_ID = {
     "hash_key": "id",
     "attribute": Block(name="id", type="S"),
 }
-_KEPT = Block(prevent_destroy=True)
+_PREVENT_DESTROY = Block(prevent_destroy=True)
 
 
 def files(project: Project, root: Path) -> dict[str, str]:
@@ -58,10 +66,10 @@ class _Module:
         self._add_senders()
         self._add_jobs()
         self._add_alarms()
-        for resource in self._plan.made:
+        for resource in self._plan.resources:
             attribute = "arn" if resource == "topic" else "name"
             self.file.add(
-                "output", f"{resource}_{attribute}", value=_value(Own(resource, attribute))
+                "output", f"{resource}_{attribute}", value=_value(Ref(resource, attribute))
             )
 
     def _add(self, kind: str, label: str, why: str = "", /, **body: Any) -> None:
@@ -71,7 +79,7 @@ class _Module:
         trust = {"Effect": "Allow", "Principal": {"Service": f"{service}.amazonaws.com"}}
         assume = Encoded(policy_document([trust | {"Action": "sts:AssumeRole"}]))
         self._add("iam_role", label, name_prefix=_named(""), assume_role_policy=assume)
-        allowed = Encoded(policy_document(allowing(statements)))
+        allowed = Encoded(policy_document(allow_statements(statements)))
         self._add("iam_role_policy", label, role=Expr(f"aws_iam_role.{label}.id"), policy=allowed)
 
     def _add_function(self) -> None:
@@ -98,7 +106,7 @@ class _Module:
         self._add_role("function", "lambda", statements)
         self._add(
             *("lambda_function_event_invoke_config", "function"),
-            function_name=Own("function", "name"),
+            function_name=Ref("function", "name"),
             destination_config=Block(on_failure=Block(destination=plan.undelivered)),
         )
 
@@ -107,7 +115,7 @@ class _Module:
             "lambda_event_source_mapping",
             label,
             reasons.MAPPINGS.get(mapping.kind, "") * (label != "queue"),
-            function_name=Own("function"),
+            function_name=Ref("function"),
             **_arguments(mapping.properties(label)),
         )
 
@@ -115,7 +123,7 @@ class _Module:
         plan = self._plan
         suffix = ".fifo" * plan.is_fifo
         fifo = {"fifo_queue": True, "content_based_deduplication": True} if plan.is_fifo else {}
-        redrive = {"deadLetterTargetArn": Own("dlq"), "maxReceiveCount": plan.max_receives}
+        redrive = {"deadLetterTargetArn": Ref("dlq"), "maxReceiveCount": plan.max_receives}
         self._add(
             *("sqs_queue", "queue", reasons.QUEUE),
             name=joined(_NAME, suffix) if suffix else _NAME,
@@ -123,25 +131,25 @@ class _Module:
             visibility_timeout_seconds=plan.visibility,
             message_retention_seconds=QUEUE_RETENTION,
             redrive_policy=Encoded(redrive),
-            lifecycle=_KEPT,
+            lifecycle=_PREVENT_DESTROY,
         )
-        kept = {"message_retention_seconds": DLQ_RETENTION, "lifecycle": _KEPT}
+        kept = {"message_retention_seconds": DLQ_RETENTION, "lifecycle": _PREVENT_DESTROY}
         self._add("sqs_queue", "dlq", reasons.DLQ, name=_named(f"dlq{suffix}"), **fifo, **kept)
         if plan.is_fifo:
             self._add("sqs_queue", "undelivered", name=_named("undelivered"), **kept)
 
     def _add_sources(self) -> None:
-        made = self._plan.made
-        if "bus" in made:
+        resources = self._plan.resources
+        if "bus" in resources:
             self._add("cloudwatch_event_bus", "bus", name=_NAME)
-        if "topic" in made:
+        if "topic" in resources:
             self._add("sns_topic", "topic", name=_NAME)
-        if "bucket" in made:
+        if "bucket" in resources:
             self._add("s3_bucket", "bucket", bucket_prefix=_named(""))
             self._add(
-                "s3_bucket_notification", "bucket", bucket=Own("bucket", "name"), eventbridge=True
+                "s3_bucket_notification", "bucket", bucket=Ref("bucket", "name"), eventbridge=True
             )
-        if "stream" in made:
+        if "stream" in resources:
             mode = Block(stream_mode="ON_DEMAND")
             self._add(
                 "kinesis_stream",
@@ -149,14 +157,19 @@ class _Module:
                 name=_NAME,
                 retention_period=168,
                 stream_mode_details=mode,
-                lifecycle=_KEPT,
+                lifecycle=_PREVENT_DESTROY,
             )
-        if "table" in made:
+        if "table" in resources:
             view = {"stream_enabled": True, "stream_view_type": "NEW_AND_OLD_IMAGES"}
             self._add(
-                "dynamodb_table", "table", name=_NAME, **view, **_KEYED_BY_ID, lifecycle=_KEPT
+                "dynamodb_table",
+                "table",
+                name=_NAME,
+                **view,
+                **_KEYED_BY_ID,
+                lifecycle=_PREVENT_DESTROY,
             )
-        if "dedupe" in made:
+        if "dedupe" in resources:
             expiry = Block(attribute_name="expires_at", enabled=True)
             self._add(
                 "dynamodb_table",
@@ -166,7 +179,7 @@ class _Module:
                 **_KEYED_BY_ID,
                 ttl=expiry,
             )
-        if "failed_batches" in made:
+        if "failed_batches" in resources:
             self._add(
                 "s3_bucket",
                 "failed_batches",
@@ -175,9 +188,9 @@ class _Module:
             )
             self._add(
                 *("s3_bucket_notification", "failed_batches"),
-                bucket=Own("failed_batches", "name"),
+                bucket=Ref("failed_batches", "name"),
                 depends_on=[Expr("aws_sns_topic_policy.alarm_topic")],
-                topic=Block(topic_arn=Own("alarm_topic"), events=["s3:ObjectCreated:*"]),
+                topic=Block(topic_arn=Ref("alarm_topic"), events=["s3:ObjectCreated:*"]),
             )
 
     def _add_senders(self) -> None:
@@ -195,9 +208,9 @@ class _Module:
             )
             self._add(
                 *("cloudwatch_event_target", label),
-                rule=Own(f"{label}_rule", "name"),
+                rule=Ref(f"{label}_rule", "name"),
                 event_bus_name=rule.bus,
-                arn=Own("queue"),
+                arn=Ref("queue"),
                 depends_on=allowed,
                 dead_letter_config=Block(arn=plan.undelivered),
                 sqs_target=Block(message_group_id=label) if plan.is_fifo else None,
@@ -208,7 +221,7 @@ class _Module:
                 topic_arn=topic,
                 region=topic.split(":")[3] if isinstance(topic, str) else None,
                 protocol="sqs",
-                endpoint=Own("queue"),
+                endpoint=Ref("queue"),
                 depends_on=allowed,
                 redrive_policy=Encoded({"deadLetterTargetArn": plan.undelivered}),
             )
@@ -220,7 +233,7 @@ class _Module:
         plan = self._plan
         if plan.jobs:
             statements = [
-                (["lambda:InvokeFunction"], [Own("function")]),
+                (["lambda:InvokeFunction"], [Ref("function")]),
                 (["sqs:SendMessage"], [plan.undelivered]),
             ]
             self._add_role("scheduler", "scheduler", statements)
@@ -232,7 +245,7 @@ class _Module:
                 schedule_expression_timezone=job.zone,
                 flexible_time_window=Block(mode="OFF"),
                 target=Block(
-                    arn=Own("function"),
+                    arn=Ref("function"),
                     role_arn=Expr("aws_iam_role.scheduler.arn"),
                     input=job.input,
                     dead_letter_config=Block(arn=plan.undelivered),
@@ -240,7 +253,7 @@ class _Module:
             )
 
     def _add_alarms(self) -> None:
-        topic, email = Own("alarm_topic"), self._project.settings.alarm_email
+        topic, email = Ref("alarm_topic"), self._project.settings.alarm_email
         self._add(
             "sns_topic", "alarm_topic", "" if email else reasons.ALARMS, name=_named("alarms")
         )
@@ -248,7 +261,7 @@ class _Module:
             self._add(
                 "sns_topic_subscription", "email", topic_arn=topic, protocol="email", endpoint=email
             )
-        if "failed_batches" in self._plan.made:
+        if "failed_batches" in self._plan.resources:
             self.file.add("data", "aws_caller_identity", "this")
             self._add(
                 "sns_topic_policy",
@@ -288,7 +301,7 @@ def _value(value: Any) -> Any:
             return list(map(_value, value))
         case Encoded(inner):
             return Encoded(_value(inner))
-        case Own(resource, attribute, before, after):
+        case Ref(resource, attribute, before, after):
             kind = _TYPES.get(resource, "aws_cloudwatch_event_rule")
             name = {"aws_lambda_function": "function_name", "aws_s3_bucket": "bucket"}.get(
                 kind, "name"

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from pathlib import Path
 
-from ..aws import GENERATED, LAMBDA_HANDLER
+from ..aws import APP_METADATA_KEY, LAMBDA_HANDLER
 from ..project import Project
 from .model import Template
 from .values import dig
 
-_MOST_FILES = 300
+_MAX_FILES = 300
 
 
 class Runs(Enum):
@@ -26,7 +26,7 @@ class Runs(Enum):
 def what_runs(template: Template, function: str, project: Project) -> Runs:
     properties, metadata = template.properties(function), template.metadata(function)
     handler = properties.get("Handler")
-    if made_for := dig(metadata, GENERATED):
+    if made_for := dig(metadata, APP_METADATA_KEY):
         if made_for != project.app.name:
             return Runs.SOMETHING_ELSE
         return Runs.THE_APP if handler == LAMBDA_HANDLER else Runs.NOTHING
@@ -41,28 +41,28 @@ def what_runs(template: Template, function: str, project: Project) -> Runs:
     module, _, name = handler.replace("/", ".").rpartition(".")
     for root in roots:
         if path := _file_of(module, root):
-            return _follow(path, name, root, project)
-    # A Makefile, a layer or `build` may yet add it.
+            return _follow_imports(path, name, root, project)
+    # A Makefile, a layer or `build` may still add the missing module.
     is_added = dig(metadata, "BuildMethod") or "Layers" in properties or handler == LAMBDA_HANDLER
     return Runs.NOTHING if roots and not is_added else Runs.UNKNOWN
 
 
-def _follow(path: Path, name: str, root: Path, project: Project) -> Runs:
-    """Through the imports of the function's own files."""
+def _follow_imports(path: Path, name: str, root: Path, project: Project) -> Runs:
+    """Whether the entry point imports the app, directly or through the function's own files."""
     if (tree := _parsed(path)) is None:
         return Runs.UNKNOWN
     own = project.entry.module.rpartition(".")[2]
     is_the_app = own in (path.stem, path.parent.name if path.stem == "__init__" else None)
-    is_the_app = is_the_app and _reads_as(path, Path(project.entry.file))
+    is_the_app = is_the_app and _has_same_source(path, Path(project.entry.file))
     if not _defines(tree, name) or (is_the_app and name == project.entry.name):
         return Runs.NOTHING
     pending, seen = [path], {path}
-    while pending and not is_the_app and len(seen) < _MOST_FILES:
+    while pending and not is_the_app and len(seen) < _MAX_FILES:
         file = pending.pop()
         for imported in _imports(_parsed(file)):
             found = _file_of(imported, root) or _file_of(imported, file.parent)
             is_the_app |= imported.rpartition(".")[2] == own and (
-                not found or _reads_as(found, Path(project.entry.file))
+                not found or _has_same_source(found, Path(project.entry.file))
             )
             if found and found not in seen:
                 seen.add(found)
@@ -70,8 +70,8 @@ def _follow(path: Path, name: str, root: Path, project: Project) -> Runs:
     return Runs.THE_APP if is_the_app else Runs.SOMETHING_ELSE
 
 
-def _reads_as(path: Path, app_file: Path) -> bool:
-    """Two functions may each have an `app.py`. A copy counts, as in CDK's assets."""
+def _has_same_source(path: Path, app_file: Path) -> bool:
+    """By content: two functions may each have an `app.py`, and CDK's assets are copies."""
     return not app_file.is_file() or path.read_bytes() == app_file.read_bytes()
 
 

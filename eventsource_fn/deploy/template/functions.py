@@ -18,7 +18,7 @@ LATEST = "$LATEST"
 INVOKE_CONFIG = "AWS::Lambda::EventInvokeConfig"
 
 _FUNCTION_TYPES = ("AWS::Serverless::Function", "AWS::Lambda::Function")
-_QUALIFIED = ("AWS::Lambda::Alias", "AWS::Lambda::Version")
+_QUALIFIER_TYPES = ("AWS::Lambda::Alias", "AWS::Lambda::Version")
 
 
 class Function:
@@ -41,13 +41,13 @@ class Function:
 
     @property
     def published_as(self) -> str:
-        """The qualifier that SAM gives its own events and their destination."""
+        """The alias or version to which SAM attaches the function's `Events` and destination."""
         return text_of(self.properties.get("AutoPublishAlias") or LATEST)
 
     @property
     def names(self) -> list[str]:
         """Its logical id, and those of its aliases and versions."""
-        others = self.template.names_of(*_QUALIFIED)
+        others = self.template.names_of(*_QUALIFIER_TYPES)
         return [self.name, *(it for it in others if self.qualifier_in(Link(it)))]
 
     def on_failure(self, qualifier: str) -> Any:
@@ -61,8 +61,8 @@ class Function:
         return next(filter(None, found), None)
 
     def invoke_config(self, qualifier: str) -> Any:
-        """Each alias and version has its own, and `$LATEST`'s is not theirs."""
-        for name in filter(self.template.is_on, self.template.names_of(INVOKE_CONFIG)):
+        """The settings for asynchronous invocation. An alias does not inherit `$LATEST`'s."""
+        for name in filter(self.template.is_enabled, self.template.names_of(INVOKE_CONFIG)):
             config = self.template.properties(name)
             named = config.get("Qualifier", LATEST)
             if isinstance(named, Unknown):
@@ -77,7 +77,7 @@ class Function:
         if isinstance(value, Link) and value.resource == self.name:
             attribute = value.attribute.partition(".")[0]
             return {"Alias": self.published_as, "Version": "its version"}.get(attribute, LATEST)
-        if isinstance(value, Link) and self.template.type_of(value.resource) in _QUALIFIED:
+        if isinstance(value, Link) and self.template.type_of(value.resource) in _QUALIFIER_TYPES:
             properties = self.template.properties(value.resource)
             is_ours = depth and self.qualifier_in(properties.get("FunctionName"), depth - 1)
             return text_of(properties.get("Name") or value.resource) if is_ours else None
@@ -92,7 +92,7 @@ def python_functions(template: Template, chosen: Sequence[str] = ()) -> list[Fun
     """The chosen functions, or else every one that may be written in Python."""
     names = template.names_of(*_FUNCTION_TYPES)
     found = dict.fromkeys(_named(template, names, each) for each in chosen) or names
-    functions = [Function(template.with_resource_on(name), name) for name in found]
+    functions = [Function(template.with_resource_enabled(name), name) for name in found]
     functions = [
         each for each in functions if chosen or _may_be_python(each.properties.get("Runtime"))
     ]
@@ -102,7 +102,10 @@ def python_functions(template: Template, chosen: Sequence[str] = ()) -> list[Fun
 
 
 def running_the_app(functions: list[Function], project: Project) -> list[Function]:
-    """Where a function's code is not here, our variables or the same `Handler` speak for it."""
+    """The functions that probably run the app.
+
+    One whose code cannot be read counts if it has our variables, or the `Handler` of one that does.
+    """
     runs = {each: what_runs(each.template, each.name, project) for each in functions}
     handlers = [it.properties.get("Handler") for it in functions if runs[it] is Runs.THE_APP]
     possible = [it for it in functions if runs[it] is not Runs.SOMETHING_ELSE]
@@ -113,7 +116,7 @@ def running_the_app(functions: list[Function], project: Project) -> list[Functio
         or any(name.startswith(PREFIX) for name in each.variables)
         or each.properties.get("Handler") in (*handlers, LAMBDA_HANDLER)
     ]
-    # A function that is wired wrongly does not speak against the others.
+    # If every match has a broken `Handler`, that is no reason to rule the others out.
     is_sure = any(runs[each] is not Runs.NOTHING for each in likely)
     return likely if is_sure else possible or functions
 
@@ -123,8 +126,8 @@ def _named(template: Template, names: list[str], wanted: str) -> str:
 
     def others(name: str) -> list[Any]:
         path = str(dig(template.metadata(name), "aws:cdk:path") or "").removesuffix("/Resource")
-        spelled = template.properties(name).get("FunctionName"), re.sub("[0-9A-F]{8}$", "", name)
-        return [*spelled, *(path.split("/", n)[-1] for n in range(path.count("/") + 1))]
+        known_as = template.properties(name).get("FunctionName"), re.sub("[0-9A-F]{8}$", "", name)
+        return [*known_as, *(path.split("/", n)[-1] for n in range(path.count("/") + 1))]
 
     found = [wanted] if wanted in names else [name for name in names if wanted in others(name)]
     if len(found) != 1:

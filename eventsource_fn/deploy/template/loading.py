@@ -16,7 +16,7 @@ from .model import Template
 from .values import dig
 
 _MAX_BYTES = 2**20  # CloudFormation's own limit
-_MOST_VALUES = 500_000  # YAML aliases can make a small file unfold into billions.
+_MAX_VALUES = 500_000  # YAML aliases can make a small file unfold into billions.
 
 
 class _Loader(yaml.SafeLoader):
@@ -100,9 +100,9 @@ def _refuse_if_huge(document: Any, path: str) -> None:
         seen += 1
         if depth > MAX_DEPTH:
             raise RecursionError
-        if seen > _MOST_VALUES:
+        if seen > _MAX_VALUES:
             raise ConfigurationError(
-                f"the aliases of {path} unfold into over {_MOST_VALUES:,} values"
+                f"the aliases of {path} unfold into over {_MAX_VALUES:,} values"
             )
         if isinstance(value, dict | list):
             pending += (

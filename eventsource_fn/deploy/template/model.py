@@ -1,4 +1,4 @@
-"""A SAM template, with all resolved that can be without an account."""
+"""A SAM template, with every value resolved that can be without an AWS account."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Template:
             self.names_of("AWS::Serverless::Connector")
         )
 
-    def mentioning(self, names: Collection[str]) -> list[str]:
+    def referring_to(self, names: Collection[str]) -> list[str]:
         """The other resources that refer to any of these, under any condition."""
         others = (name for name in self._resources if name not in names)
         return [
@@ -69,13 +69,13 @@ class Template:
         words = label.lower().split(":")
         return words[2] if words[2:] else words[0]
 
-    def is_on(self, name: str) -> bool:
+    def is_enabled(self, name: str) -> bool:
         """False only if the resource's condition is known to be false."""
         condition = self._resources[name].get("Condition")
         return condition is None or self._condition(condition) is not False
 
-    def with_resource_on(self, name: str) -> Template:
-        """As it would be with this resource's condition true, since a parameter may make it so."""
+    def with_resource_enabled(self, name: str) -> Template:
+        """The template with this resource's condition true, since a parameter may make it so."""
         condition = self._resources[name].get("Condition")
         return (
             Template(self._document, self._parameters, self.folder, condition)
@@ -138,7 +138,7 @@ class Template:
             case "And" | "Or", list():
                 return all(values) if function == "And" else any(values)
             case "Join", [str(separator), list(parts)]:
-                return separator.join(map(self._spelled, parts))
+                return separator.join(map(self._interpolated, parts))
             case "Split", [str(separator), str(text)]:
                 return text.split(separator)
             case "Select", [index, list(items)]:
@@ -158,8 +158,8 @@ class Template:
             return Link(function, "Alias")
         return self._parameters.get(name, Unknown(f"the parameter {name}"))
 
-    def _spelled(self, value: Any) -> str:
-        """In a text, a resource's id stands for its name or its ARN, but not for its URL."""
+    def _interpolated(self, value: Any) -> str:
+        """In a string, a resource's id stands for its name or ARN. A queue's URL gets a prefix."""
         is_queue = isinstance(value, Link) and self.type_of(value.resource) == "AWS::SQS::Queue"
         if is_queue and value.attribute in ("", "QueueUrl"):
             return f"{QUEUE_URL}{value.resource}"
@@ -187,7 +187,7 @@ class Template:
         ]
         if unknown := first_unknown(values):
             return unknown
-        parts[1::2] = map(self._spelled, values)
+        parts[1::2] = map(self._interpolated, values)
         return "".join(parts)
 
 

@@ -28,7 +28,7 @@ class Queue:
         """Conditions on the sender are not looked at."""
         template = self._template
         for name in template.names_of("AWS::SQS::QueuePolicy", "AWS::SQS::QueueInlinePolicy"):
-            policy = template.with_resource_on(name).properties(name)
+            policy = template.with_resource_enabled(name).properties(name)
             queues = listed(known(policy.get("Queues") or policy.get("Queue"), "a policy's queue"))
             if any(self.name in text_of(known(it, "a policy's queue")) for it in queues):
                 document = known(policy.get("PolicyDocument"), "its queue's policy")

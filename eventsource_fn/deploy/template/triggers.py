@@ -30,8 +30,8 @@ _SAM_EVENTS = {
 _MAPPED_SERVICES = {"sqs": "sqs", "kinesis": "kinesis", "dynamodb": "dynamodb", "msk": "kafka"}
 _MAPPING_HINTS = {"Topics": "kafka", "Queues": "mq", "StartingPosition": "stream"}
 _PUSHING_SERVICES = {"s3": ("s3",), "sns": ("sns",), "events": ("rule", "schedule")}
-# They name a function in order to configure or watch it, or are read as triggers.
-_NO_CALLERS = tuple(
+# These refer to a function only to configure or monitor it, or are already read as triggers.
+_NON_TRIGGER_TYPES = tuple(
     f"AWS::{name}"
     for name in (
         *("CloudWatch::", "CodeDeploy::", "IAM::", "ApplicationAutoScaling::", "SSM::Parameter"),
@@ -48,8 +48,8 @@ class Trigger(msgspec.Struct):
     # is set up elsewhere; or "other".
     kind: str
     properties: Any  # under the names of SAM's shorthand
-    function: Function  # as it is when this trigger is switched on
-    is_on: bool = True
+    function: Function  # resolved with this trigger's condition true
+    is_enabled: bool = True
     is_scheduler: bool = False  # EventBridge Scheduler, rather than a scheduled rule
     via_queue: bool = False  # it sends to a queue that the function reads
     qualifier: str = LATEST  # the alias or version that it invokes
@@ -86,11 +86,11 @@ def triggers_of(function: Function) -> list[Trigger]:
         else:
             continue
         found.append(trigger)
-    found += list(_permitted(function, found))
-    return found + _others(function, {trigger.name for trigger in found})
+    found += list(_from_permissions(function, found))
+    return found + _unrecognised(function, {trigger.name for trigger in found})
 
 
-def _permitted(function: Function, found: list[Trigger]) -> Iterator[Trigger]:
+def _from_permissions(function: Function, found: list[Trigger]) -> Iterator[Trigger]:
     """A permission that no known trigger accounts for stands for one that is set up elsewhere."""
     direct = [trigger for trigger in found if not trigger.via_queue]
     for trigger in _resources(function, "AWS::Lambda::Permission", "permission"):
@@ -110,14 +110,14 @@ def _permitted(function: Function, found: list[Trigger]) -> Iterator[Trigger]:
             yield trigger
 
 
-def _others(function: Function, understood: set[str]) -> list[Trigger]:
-    """Whatever else knows the function may invoke it."""
+def _unrecognised(function: Function, understood: set[str]) -> list[Trigger]:
+    """Any other resource that refers to the function may invoke it, so it counts as a trigger."""
     template = function.template
     names = [
         name
-        for name in template.mentioning(function.names)
+        for name in template.referring_to(function.names)
         if name not in understood
-        and not template.type_of(name).startswith(_NO_CALLERS)
+        and not template.type_of(name).startswith(_NON_TRIGGER_TYPES)
         and not _configures(template, name, function)
     ]
     names += [f"{function.name}.FunctionUrlConfig"] * ("FunctionUrlConfig" in function.properties)
@@ -125,7 +125,7 @@ def _others(function: Function, understood: set[str]) -> list[Trigger]:
 
 
 def _configures(template: Template, name: str, function: Function) -> bool:
-    """Another function's destination invokes this one, but its own does not."""
+    """Whether this is the function's own invoke config. Another's may have it as a destination."""
     is_a_config = template.type_of(name) == INVOKE_CONFIG
     return is_a_config and bool(
         function.qualifier_in(template.properties(name).get("FunctionName"))
@@ -187,8 +187,8 @@ def _senders(function: Function) -> Iterator[tuple[Trigger, Any]]:
 
 def _resources(function: Function, resource_type: str, kind: str) -> Iterator[Trigger]:
     for name in function.template.names_of(resource_type):
-        template = function.template.with_resource_on(name)
+        template = function.template.with_resource_enabled(name)
         switched = function if template is function.template else Function(template, function.name)
         yield Trigger(
-            name, kind, template.properties(name), switched, function.template.is_on(name)
+            name, kind, template.properties(name), switched, function.template.is_enabled(name)
         )

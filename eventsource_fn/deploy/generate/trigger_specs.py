@@ -10,29 +10,29 @@ import msgspec
 from ...app.errors import ConfigurationError
 from ...app.text import one_line
 
-_EVERY_CLOUDS_KINDS = (
+_ALL_KINDS = (
     *("sqs", "eventbridge", "sns", "s3", "kinesis", "dynamodb", "msk", "mq"),
     *("pubsub", "storagequeue", "servicebus", "eventhubs"),
 )
 
 
-class WantedTrigger(msgspec.Struct, frozen=True):
+class TriggerSpec(msgspec.Struct, frozen=True):
     kind: str
     resource: str  # empty for a new one
     options: dict[str, str]
 
 
-def triggers_in(
+def parse_triggers(
     texts: list[str], kinds: Mapping[str, Collection[str]], target: str
-) -> list[WantedTrigger]:
+) -> list[TriggerSpec]:
     """Each is `kind`, or `kind=resource` for an existing one, with any options after a `?`."""
     found = []
     for text in dict.fromkeys(texts):
         head, _, query = text.partition("?")
         kind, _, resource = head.partition("=")
         if (kind := kind.lower()) not in kinds:
-            if kind in _EVERY_CLOUDS_KINDS:
-                continue  # One table serves every cloud.
+            if kind in _ALL_KINDS:
+                continue  # It is another cloud's kind: one list of triggers serves every target.
             raise ConfigurationError(
                 f"{target} has no trigger {one_line(kind)}; --trigger takes {', '.join(kinds)}, "
                 "and after an = an existing resource"
@@ -43,5 +43,5 @@ def triggers_in(
             raise ConfigurationError(
                 f"{kind} has no option {one_line(unknown[0])}; it takes {takes}"
             )
-        found.append(WantedTrigger(kind, resource, options))
+        found.append(TriggerSpec(kind, resource, options))
     return found
