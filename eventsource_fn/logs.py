@@ -15,7 +15,7 @@ from typing import Any
 from .app.errors import ConfigurationError
 from .app.text import one_line, printable
 from .app.variables import LOG_FORMAT
-from .engine.calls import current_call
+from .engine.execution import current_call
 
 __all__ = ["EventFilter", "JsonFormatter", "TextFormatter"]
 

@@ -13,9 +13,10 @@ from pydantic import BaseModel, Field
 
 from eventsource_fn import App, ConfigurationError, Context, Event, HandlerDispatchError
 from eventsource_fn.app.application import manifest_of
-from eventsource_fn.engine.dedupe import MemoryStore, Status
+from eventsource_fn.engine.dedupe import Status
 from eventsource_fn.runtimes.aws import lambda_handler
 from eventsource_fn.stores import open_store
+from eventsource_fn.stores.memory import MemoryStore
 from eventsource_fn.testing import deliver, lambda_context, sqs_event
 from tests.support import servers, until
 from tests.support.buses import Bus, unique

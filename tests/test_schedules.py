@@ -117,7 +117,7 @@ async def test_with_dedupe_one_of_two_replicas_runs_each_tick(redis_server):
             runs.append(tick.scheduled_at.hour)
 
         clock = FakeClock("2027-01-01T00:30", hours=3)
-        options = Options(broker=redis_server.url, prefix=app.name, dedupe_store=redis_server.url)
+        options = Options(broker=redis_server.url, prefix=app.name)
         clock.runner = Runner(app, options, wall_clock=clock)
         await clock.runner.run()
 

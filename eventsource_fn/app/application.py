@@ -24,7 +24,7 @@ from .routes import classes_of, routes_of
 from .signatures import Function, accepts, name_of, routine_of
 
 if TYPE_CHECKING:
-    from ..engine.values import DeadLetter
+    from ..engine.letters import DeadLetter
     from ..hosts.in_process import InProcess
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -121,6 +121,7 @@ class App:
         rate: str | None = None,
         batch: int | None = None,
         batch_wait: float = 0,
+        lane: str | None = None,
         emits: Emits = None,
     ) -> Callable[[F], F]: ...
 
@@ -138,6 +139,7 @@ class App:
         rate: str | None = None,
         batch: int | None = None,
         batch_wait: float = 0,
+        lane: str | None = None,
         emits: Emits = None,
     ) -> F | Callable[[F], F]:
         """Subscribe a function to the events that its first parameter is annotated with."""
@@ -157,6 +159,7 @@ class App:
                     rate=rate,
                     batch=batch,
                     batch_wait=batch_wait,
+                    lane=lane,
                     emits=emits,
                 )
             )

@@ -62,15 +62,7 @@ class UnfinishedError(Exception):
     """The function's deadline came before this message was handled."""
 
 
-class NotYetError(Exception):
-    """A handler could not run, through no fault of the event. The message is postponed."""
-
-
-class StoreUnreachableError(NotYetError):
-    """The dedupe store did not answer."""
-
-
-class ClaimedElsewhereError(NotYetError):
+class ClaimedElsewhereError(Exception):
     """Another worker is running this `dedupe` handler for the same key."""
 
 
@@ -83,7 +75,7 @@ class ServiceError(Exception):
 
 
 class NoThreadsError(ServiceError):
-    """Calls that were given up on take up all the room."""
+    """A handler has no room, since calls that ran out of time have not returned."""
 
 
 class DebuggerQuitError(ServiceError):

@@ -14,7 +14,15 @@ from .events import Event
 from .lifespan import Lifespan
 from .models import is_event_class
 from .policy import RetryPolicy
-from .signatures import Function, Need, Reader, alternatives, name_of, routine_of
+from .signatures import (
+    Function,
+    Need,
+    Reader,
+    alternatives,
+    has_plain_provider,
+    name_of,
+    routine_of,
+)
 from .units import SECONDS
 
 if TYPE_CHECKING:
@@ -39,10 +47,15 @@ class Handler(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     rate: tuple[int, float] | None = None  # so many calls in so many seconds
     batch: int = 0  # the most events in a call, if it takes a list
     batch_wait: float = 0.0
+    lane: str | None = None  # Handlers keep a key's order with those of the same lane.
     emits: tuple[type, ...] | None = None  # None if it has not said
     middleware: tuple[Function, ...] = ()  # outermost first
     lifespan: Lifespan | None = None
     schedule: Schedule | None = None
+
+    @property
+    def uses_a_thread(self) -> bool:
+        return not self.is_async or has_plain_provider(self.needs)
 
     @property
     def may_emit(self) -> bool:
@@ -105,6 +118,8 @@ def _checked(options: dict[str, Any], is_list: bool) -> dict[str, Any]:
             raise ConfigurationError(f"{name} must be 1 or more, not {value!r}")
     if not isinstance(wait := options.get("batch_wait", 0), int | float) or not 0 <= wait <= 300:
         raise ConfigurationError(f"batch_wait must be from 0 to 300 seconds, not {wait!r}")
+    if not (isinstance(lane := options.get("lane", "default"), str) and lane.strip()):
+        raise ConfigurationError(f'lane is a name, as in lane="search", not {lane!r}')
     if "emits" in options:
         given = options["emits"]
         options["emits"] = tuple(given) if isinstance(given, list | tuple) else alternatives(given)

@@ -49,6 +49,16 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         is_known = event_type in self.routes or event_type in self.ignored or event_type == _TICK
         return event_type if is_known else "(other)"
 
+    def slots_of(self, handler: Handler) -> int:
+        """How many runs of it there may be at once."""
+        return handler.concurrency or (1 if handler.batch else self.concurrency)
+
+    @property
+    def has_siblings(self) -> bool:
+        """Whether some event has more than one handler."""
+        routes = [route.handlers for route in self.routes.values()]
+        return any(len(each) > 1 for each in (*routes, handlers_of(RawEvent, self.handlers)))
+
     @property
     def default_events(self) -> list[type]:
         default = self.default_event

@@ -170,6 +170,11 @@ def with_overrides(
     return tuple(Need(replaced(need.source), need.keyword) for need in needs)
 
 
+def has_plain_provider(needs: tuple[Need, ...]) -> bool:
+    providers = [need.source for need in needs if isinstance(need.source, Provider)]
+    return any(not each.is_async or has_plain_provider(each.needs) for each in providers)
+
+
 def routine_of(function: Function) -> Any:
     """The `def` behind a partial, a class or a callable object."""
     plain: Any = getattr(function, "func", function)

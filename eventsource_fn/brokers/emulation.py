@@ -7,9 +7,13 @@ import itertools
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
+from msgspec.structs import replace
+
 from ..codec.encoding import Message
 from ..engine.clock import Clock, FastForward
-from ..engine.values import MEMORY, DeadLetter, Delivery
+from ..engine.letters import DeadLetter
+from ..engine.progress import NO_PROGRESS
+from ..engine.values import DONE, MEMORY, Delivery, Verdict
 from .port import Consumer, Settings
 
 _MOST_UNREAD = 2_000
@@ -22,7 +26,7 @@ class Emulation(Consumer):
         self.settings = settings
         self.clock = clock
         self.real_clock = Clock()
-        self.capacity = settings.prefetch
+        self.prefetch = settings.prefetch
         self.dead_letters: list[DeadLetter] = []
         self.ready: deque[Delivery] = deque()
         self.unacked: dict[Delivery, None] = {}
@@ -58,27 +62,38 @@ class Emulation(Consumer):
         self.unacked.update(dict.fromkeys(deliveries))
         return deliveries
 
-    async def ack(self, deliveries: Sequence[Delivery]) -> None:
-        for delivery in deliveries:
-            self.unacked.pop(delivery, None)
+    async def settle(self, verdicts: Sequence[Verdict]) -> None:
+        for verdict in verdicts:
+            if verdict.outcome in DONE:
+                self.ack(verdict.delivery)
+            else:
+                self.take_back(verdict)
+
+    def ack(self, delivery: Delivery) -> None:
+        self.unacked.pop(delivery, None)
+
+    def take_back(self, verdict: Verdict) -> None:
+        """As the real source would, for a verdict that is not done. Some can do nothing."""
 
     async def is_drained(self) -> bool:
         return not (self.ready or self.unacked or self._waiting)
 
     async def close(self) -> None:
-        self.ready.extendleft(reversed(self.unacked))
+        for delivery in reversed(self.unacked):
+            progress = NO_PROGRESS if delivery.is_in_store else delivery.progress
+            again = replace(delivery, may_be_redelivered=True, is_in_store=False, progress=progress)
+            self.ready.appendleft(again)
         self.unacked.clear()
 
-    def return_later(self, old: Delivery, new: Delivery, delay: float) -> None:
+    def return_later(self, verdict: Verdict, new: Delivery, delay: float) -> None:
         def arrive() -> None:
             self._waiting -= 1
             self.ready.append(new)
 
-        del self.unacked[old]
+        del self.unacked[verdict.delivery]
         self._waiting += 1
-        # Unless its handler has named the time, a postponed message waits for something real.
-        is_real = new.progress.postponements and new.progress.asked == old.progress.asked
-        (self.real_clock if is_real else self.clock).call_later(delay, arrive)
+        # A backoff is skipped. Any other wait is for something that takes real time.
+        (self.clock if verdict.is_timed else self.real_clock).call_later(delay, arrive)
 
     def next_number(self) -> int:
         return next(self._numbers)

@@ -1,4 +1,4 @@
-"""The fields that all brokers store alike: a dead letter's cause, and a message's progress."""
+"""The fields that all brokers store alike: a dead letter's cause, and what has succeeded."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from ..app.errors import DeserializationError
 from ..codec.content import Content, text_of
 from ..codec.envelopes import unwrap
-from ..engine.values import NO_PROGRESS, Cause, DeadLetter, FailureDetail, Progress
+from ..engine.letters import Cause, DeadLetter, FailureDetail
+from ..engine.progress import LETTER_PROGRESS, progress_in
 
 
 def cause_fields(cause: Cause, group: str) -> dict[str, str]:
@@ -27,7 +27,13 @@ def cause_fields(cause: Cause, group: str) -> dict[str, str]:
         "dlq_consumer_group": group,
         "dlq_event_id": cause.event_id,
         "dlq_event_type": cause.event_type,
-    }
+    } | ({LETTER_PROGRESS: cause.progress.text()} if cause.progress.succeeded else {})
+
+
+def progress_field(letter: DeadLetter) -> dict[str, str]:
+    """For its replay."""
+    text = letter.headers.get(LETTER_PROGRESS)
+    return {LETTER_PROGRESS: text} if text else {}
 
 
 def read_letter(
@@ -62,6 +68,7 @@ def read_letter(
         group=cause.get("dlq_consumer_group", ""),
         body=body,
         headers=headers,
+        succeeded=progress_in(headers.get(LETTER_PROGRESS, "")).handlers_done,
         receipt=receipt,
     )
 
@@ -83,23 +90,6 @@ class Replays:
                 (at := self._times.get(hash(it.event_id))) and it.failed_at and it.failed_at >= at
             )
         ]
-
-
-def progress_text(progress: Progress) -> str:
-    """Empty if there is nothing to store."""
-    if progress.is_plain_retry:
-        return ""
-    text = msgspec.json.encode(progress).decode()
-    # Past a size that any header can take, the handlers that have succeeded run again instead.
-    return (
-        text if len(text) < 2_000 else progress_text(replace(progress, succeeded=(), down_since={}))
-    )
-
-
-def progress_in(text: str | bytes) -> Progress:
-    with suppress(ValueError):
-        return msgspec.json.decode(text, type=Progress)
-    return NO_PROGRESS
 
 
 def whole_number(value: object) -> int:

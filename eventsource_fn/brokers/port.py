@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 
 import msgspec
 
 from ..codec.encoding import Message
-from ..engine.values import Cause, DeadLetter, Delivery, Progress, Source
+from ..engine.letters import Cause, DeadLetter
+from ..engine.values import DONE, Delivery, Source, Verdict
 from .address import Address
 
 CONNECT_TIMEOUT = 5.0
 SEND_TIMEOUT = 30.0
 
 MOST_BYTES_IN_HAND = 64 * 2**20
-MOST_IN_HAND = 10_000  # with those that wait for a retry or the end of an outage
+MOST_IN_HAND = 10_000  # with those that wait for a handler, a key or a time
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -25,7 +27,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     sources: tuple[str, ...] = ()  # existing streams, queues or topics instead of the prefixed one
     dlq: str | None = None
     pending_idle_ms: int = 60_000
-    concurrency: int = 32
+    concurrency: int = 32  # of the handler that has the most slots
     retry_delays: frozenset[float] = frozenset()
     ordered: bool = False
     types: frozenset[str] = frozenset()  # those that this worker handles
@@ -76,7 +78,10 @@ class DeadLetterBrowser(Client):
 
     @abstractmethod
     async def resend(self, letters: Sequence[DeadLetter]) -> None:
-        """Deliver letters of the current page to their group again, from attempt 1."""
+        """Deliver letters of the current page to their group again, from attempt 1.
+
+        The copy keeps the header `LETTER_PROGRESS`, if the letter still has it.
+        """
 
     @abstractmethod
     async def remove(self, letters: Sequence[DeadLetter]) -> None: ...
@@ -109,7 +114,8 @@ class Consumer(Sender):
     """It may also be a `DeadLetterWriter`, and any of those below."""
 
     source: Source
-    capacity: int  # how many deliveries may be unsettled at once
+    prefetch: int  # how many calls a handler should have ready
+    extend_every: float = math.inf  # in seconds
 
     @abstractmethod
     async def subscribe(self) -> None:
@@ -123,19 +129,30 @@ class Consumer(Sender):
         """Return at once if there is anything, else within about a second. `limit` may be 0."""
 
     @abstractmethod
-    async def ack(self, deliveries: Sequence[Delivery]) -> None: ...
+    async def settle(self, verdicts: Sequence[Verdict]) -> None:
+        """Acknowledge those that are done. Deliver a retry or a postponement again after its
+        `delay`, to this group alone, unless it is in place. `close` hands back all others.
+        """
+
+    async def extend(self) -> None:
+        """Keep what is in hand from going to another worker, and revoke what has."""
+
+    def keeps_progress_of(self, verdict: Verdict) -> bool:
+        """Whether `settle` keeps it with the message. If not, it goes to the store."""
+        return False
+
+    @property
+    def is_holding_back(self) -> bool:
+        """Whether it has paused a part of its source, since too much of that is unfinished."""
+        return False
 
     @abstractmethod
     async def is_drained(self) -> bool:
         """Whether nothing is left for the group, waiting retries included."""
 
 
-class Redelivers(ABC):
-    """A consumer whose source can delay one message. All others retry in place."""
-
-    @abstractmethod
-    async def redeliver(self, delivery: Delivery, delay: float, progress: Progress) -> None:
-        """Deliver it again after `delay`, to this group alone, as attempt `progress.attempt`."""
+def done_among(verdicts: Sequence[Verdict]) -> list[Delivery]:
+    return [verdict.delivery for verdict in verdicts if verdict.outcome in DONE]
 
 
 class TellsTypes(ABC):
@@ -158,15 +175,6 @@ class Rebalances:
 
     # Set by the worker. Returns once they are settled and acknowledged, or it has waited enough.
     give_up: Callable[[Sequence[Delivery]], Awaitable[None]]
-
-
-class Leases(ABC):
-    """A consumer whose deliveries go to another worker unless it renews them."""
-
-    renew_every: float
-
-    @abstractmethod
-    async def renew(self) -> None: ...
 
 
 class Trims(ABC):

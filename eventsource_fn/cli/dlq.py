@@ -16,7 +16,7 @@ import click
 from ..app.errors import ConfigurationError
 from ..app.text import one_line
 from ..app.units import SECONDS, seconds_in
-from ..engine.values import DeadLetter
+from ..engine.letters import DeadLetter
 from ..ops.dead_letters import DeadLetters
 from . import letters, options
 from .terminal import Terminal, configure_logging
@@ -151,6 +151,7 @@ def show(ids: tuple[str, ...], as_json: bool, **flags: Any) -> None:
 @_place
 @_filters
 @click.option("--rate", metavar="N/s", help="At most this many: as 5/s, 100/m or 1000/h.")
+@click.option("--all-handlers", is_flag=True, help="Run those that have succeeded too.")
 def replay(ids: tuple[str, ...], everything: bool, dry_run: bool, **flags: Any) -> None:
     """Deliver dead letters to their group again, from attempt 1."""
     tally = _Tally("replay", ids, everything, dry_run)

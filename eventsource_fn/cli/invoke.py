@@ -64,7 +64,7 @@ def invoke(
         )
         report = Report(Terminal(out), as_json=as_json, quiet=False)
         host = Host(app, emit_to=emit_to)
-        host.outage_limit = 0
+        host.outage_limit, host.keeps_progress = 0, False
         # Whether there is a retry is up to whatever ran this command.
         host.report = lambda it: report.attempt(
             it, "failed" if it.outcome is Outcome.RETRY and not as_json else None

@@ -12,7 +12,7 @@ from ..app.errors import NO_HANDLER
 from ..app.text import one_line, printable
 from ..app.units import in_words
 from ..brokers.letters import as_text
-from ..engine.values import DeadLetter
+from ..engine.letters import DeadLetter
 from .terminal import Terminal
 
 _COLUMNS = ("id", "type", "age", "attempts", "handlers", "error")
@@ -74,6 +74,7 @@ def record(letter: DeadLetter) -> dict[str, Any]:
         "error_type": letter.error_type or None,
         "error_message": letter.error_message or None,
         "failures": msgspec.to_builtins(letter.failures),
+        "succeeded": list(letter.succeeded),
     }
 
 
@@ -94,6 +95,7 @@ def in_full(letter: DeadLetter) -> str:
         "failed at": letter.failed_at and f"{letter.failed_at:%Y-%m-%d %H:%M:%S %Z}",
         "attempts": letter.attempts,
         "error": _error(letter),
+        "succeeded": ", ".join(letter.succeeded),
         "no replay": letter.not_replayable,
     }
     lines = [f"{name:10} {value}" for name, value in facts.items() if value]

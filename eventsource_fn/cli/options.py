@@ -1,12 +1,15 @@
 """Options that several commands share."""
 
+import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import click
 
 from ..app.errors import ConfigurationError
 from ..app.variables import BROKER, EMIT_TO_NAMES
 from ..brokers import EMULATIONS, QUEUE_SCHEMES
+from ..hosts.worker.options import Options
 
 Command = Callable[..., None]
 
@@ -32,17 +35,23 @@ def require_a_real_group(broker: str, group: str) -> None:
 broker_url = click.option(
     "--broker", required=True, envvar=BROKER, show_envvar=True, metavar="URL", help="The broker."
 )
-prefix = click.option(
-    "--prefix", metavar="NAME", help="The root of stream, queue and topic names.  [default: events]"
-)
-dlq = click.option("--dlq", metavar="NAME", help="An existing stream, queue or topic as the DLQ.")
-emit_to = click.option(
-    "--emit-to",
-    envvar=EMIT_TO_NAMES,
-    show_envvar=True,
-    metavar="URL",
-    help="Where ctx.emit publishes.",
-)
+
+
+def worker_option(name: str, parameter: str | None = None) -> Callable[[Command], Command]:
+    """The flag for a field of `Options`."""
+    field = next(each for each in dataclasses.fields(Options) if each.name == name)
+    metavar, least = field.metadata["metavar"], field.metadata["least"]
+    facts: dict[str, Any] = {"metavar": metavar} if metavar else {"is_flag": True}
+    if least is not None:
+        numbers = click.IntRange if metavar in ("N", "MS") else click.FloatRange
+        facts |= {"type": numbers(least), "default": field.default, "show_default": True}
+    if name == "emit_to":
+        facts |= {"envvar": EMIT_TO_NAMES, "show_envvar": True}
+    names = f"--{name.replace('_', '-')}", parameter or name
+    return click.option(*names, help=field.metadata["help"], multiple=name == "source", **facts)
+
+
+prefix, dlq, emit_to = map(worker_option, ("prefix", "dlq", "emit_to"))
 as_json = click.option("--json", "as_json", is_flag=True, help="Print only JSON Lines.")
 parameters = click.option(
     "--parameter",
@@ -54,45 +63,9 @@ parameters = click.option(
 existing_group = click.option(
     "--group", default="", metavar="NAME", help="The group: by default, an app's name."
 )
-sources = click.option(
-    "--source", "sources", multiple=True, metavar="NAME", help="An existing stream, queue or topic."
-)
-# Those of `run-local` and `worker`, under the names of `Options`.
-consuming = stack(
-    click.option(
-        "--drain", is_flag=True, help="End when nothing is left, waiting retries included."
-    ),
-    sources,
-    dlq,
-    prefix,
-    click.option("--group", metavar="NAME", help="The consumer group.  [default: the app's name]"),
-    emit_to,
-    click.option("--max-retries", type=click.IntRange(0), metavar="N", help="Overrides the app's."),
-    click.option(
-        "--retry-delay", type=click.FloatRange(0), metavar="SECONDS", help="Overrides the app's."
-    ),
-    click.option(
-        "--outage-limit",
-        type=click.FloatRange(0),
-        metavar="SECONDS",
-        help="How long a handler that is down is waited for.  "
-        "[default: the app's; 0 with --drain or an emulation]",
-    ),
-    click.option("--concurrency", type=click.IntRange(1), metavar="N", help="Overrides the app's."),
-    click.option(
-        "--pending-idle-ms",
-        type=click.IntRange(100),
-        default=60_000,
-        show_default=True,
-        metavar="MS",
-        help="How long a dead worker counts as alive, and keeps what it had taken.",
-    ),
-    click.option(
-        "--grace",
-        type=click.FloatRange(0),
-        default=25.0,
-        show_default=True,
-        metavar="SECONDS",
-        help="How long running handlers get after SIGTERM or Ctrl-C.",
-    ),
-)
+sources = worker_option("source", "sources")
+
+_IN_PRODUCTION = ("health", "retention", "no_jobs")
+_NAMES = [field.name for field in dataclasses.fields(Options) if field.metadata]
+consuming = stack(*[worker_option(name) for name in _NAMES if name not in _IN_PRODUCTION])
+in_production = stack(*map(worker_option, _IN_PRODUCTION))

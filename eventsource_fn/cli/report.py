@@ -12,7 +12,8 @@ import msgspec
 
 from ..app.errors import NO_HANDLER, asked_delay
 from ..app.text import describe, one_line
-from ..engine.values import Cause, Verdict, details
+from ..engine.letters import Cause, details
+from ..engine.values import Verdict
 from .terminal import Terminal
 from .tracebacks import place_of, user_traceback
 
@@ -53,10 +54,10 @@ class Report:
 
     def attempt(self, verdict: Verdict, outcome: str | None = None) -> None:
         outcome = outcome or verdict.outcome
+        self._emitted += len(verdict.emitted)
         if outcome == "held" or verdict.is_only_a_wait:
             return
         self.counts[outcome] = self.counts.get(outcome, 0) + 1
-        self._emitted += len(verdict.emitted)
         if outcome != "acked":
             self._remember(verdict, outcome)
         if not self._quiet or outcome not in ("acked", "skipped"):
@@ -138,12 +139,13 @@ class Report:
             return "not handled" if failed else "no handler"
         results = []
         for name in (handler.name for handler in verdict.handlers):
-            if name not in failed:
-                result = style("done before" if name in verdict.deduped else "ok", fg="green")
-            elif asked_delay(failed[name]) is None or verdict.cause:
+            if name in failed and (asked_delay(failed[name]) is None or verdict.cause):
                 result = style("FAILED", fg="red")
-            else:
+            elif name in verdict.unfinished:
                 result = style("later", fg="yellow")
+            else:
+                is_old = name in verdict.deduped or name in verdict.done_before
+                result = style("done before" if is_old else "ok", fg="green")
             results.append(f"{one_line(name)} {result}")
         return ", ".join(results)
 

@@ -16,7 +16,7 @@ def explain(verdict: Verdict, source: Source, dlq: str | None) -> str:
         case _ if verdict.outcome is Outcome.POSTPONED:
             return f"uses no attempt; back in about {round(verdict.delay, 1):g} s"
         case "redis" | "rabbitmq" if verdict.is_in_place:
-            return f"not acknowledged; its key waits {wait}"
+            return f"not acknowledged; {'its key waits' if source.ordered else 'again in'} {wait}"
         case "redis" if is_retry:
             return f"no XACK: {delivery.id} left pending, reclaimed in {wait}"
         case "redis" if error:

@@ -12,7 +12,6 @@ from typing import Any
 import click
 
 from .. import logs
-from ..app.units import seconds_in
 from ..app.variables import BROKER, LOG_FORMAT, warn_of_unknown
 from ..engine.tasks import run_to_the_end
 from ..hosts.worker.embedded import Watched, require_a_server
@@ -53,7 +52,7 @@ def _prepare_logging(context: click.Context, _: object, log_format: str) -> str:
     callback=_prepare_logging,
     help="With json, every line is one object.",
 )
-@click.option("--health", metavar="HOST:PORT", help="Serve /livez, /readyz and /metrics here.")
+@options.in_production
 @click.option(
     "--processes",
     type=click.IntRange(1, 256),
@@ -61,25 +60,12 @@ def _prepare_logging(context: click.Context, _: object, log_format: str) -> str:
     metavar="N",
     help="Run N workers, and restart any that crashes.",
 )
-@click.option(
-    "--retention",
-    metavar="AGE",
-    help="On Redis, trim what is older, as in 7d, once every group has finished it.",
-)
-@click.option("--no-jobs", is_flag=True, help="Leave the schedules to CronJobs or another worker.")
-def worker(
-    reference: str,
-    log_format: str,
-    health: str | None,
-    processes: int,
-    retention: str | None,
-    no_jobs: bool,
-    **flags: Any,
-) -> None:
+def worker(reference: str, log_format: str, processes: int, **flags: Any) -> None:
     """Consume events and fire schedules, in production."""
     require_a_server(flags["broker"])
-    seconds = None if retention is None else seconds_in(retention, "--retention")
-    link = Supervised.link()
+    link, health = Supervised.link(), flags["health"]
+    flags["no_jobs"] |= bool(link and not link.is_first)
+    given = Options(**flags)
     if processes > 1 and not link:
         from .supervisor import Supervisor
 
@@ -88,9 +74,7 @@ def worker(
     app = load_app(reference)
     logs.configure(log_format)
     warn_of_unknown()
-    fires_jobs = not no_jobs and (not link or link.is_first)
-    flags |= {"is_probed": health is not None, "fires_jobs": fires_jobs}
-    watched = Watched(app, Options(**flags, retention=seconds))
+    watched = Watched(app, given)
     with ExitStack() as stack:
         if link:
             link.report_on(watched)

@@ -13,6 +13,10 @@ class Timer(Protocol):
 
 
 class Clock:
+    def now(self) -> float:
+        """In epoch seconds."""
+        return time.time()
+
     def call_later(self, delay: float, callback: Callable[[], object]) -> Timer:
         return asyncio.get_running_loop().call_later(delay, callback)
 
@@ -34,26 +38,31 @@ class FastForward(Clock):
         self._order = itertools.count()
         self._timer: asyncio.TimerHandle | None = None
 
+    def now(self) -> float:
+        return time.time() + self._skipped
+
     def call_later(self, delay: float, callback: Callable[[], object]) -> Timer:
         wait = _Wait(callback)
-        heapq.heappush(self._waits, (self._now() + delay, next(self._order), wait))
+        heapq.heappush(self._waits, (self._elapsed() + delay, next(self._order), wait))
         if self._waits[0][2] is wait:
             self._arm()
         return wait
 
     def skip(self) -> bool:
         """Jump to the end of the next wait, if there is one."""
+        while self._waits and not self._waits[0][2].callback:
+            heapq.heappop(self._waits)
         if not self._waits:
             return False
-        self._skipped += max(self._waits[0][0] - self._now(), 0)
+        self._skipped += max(self._waits[0][0] - self._elapsed(), 0)
         self._fire()
         return True
 
-    def _now(self) -> float:
+    def _elapsed(self) -> float:
         return time.monotonic() + self._skipped
 
     def _fire(self) -> None:
-        while self._waits and self._waits[0][0] <= self._now() + 0.001:
+        while self._waits and self._waits[0][0] <= self._elapsed() + 0.001:
             if callback := heapq.heappop(self._waits)[2].callback:
                 callback()
         self._arm()
@@ -62,5 +71,5 @@ class FastForward(Clock):
         if self._timer:
             self._timer.cancel()
         if self._waits:
-            delay = self._waits[0][0] - self._now()
+            delay = self._waits[0][0] - self._elapsed()
             self._timer = asyncio.get_running_loop().call_later(delay, self._fire)

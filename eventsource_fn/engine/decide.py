@@ -1,28 +1,23 @@
-"""What becomes of a message: every rule of the contract that chooses, as pure functions."""
+"""What becomes of a call, and of its message: every rule that chooses, as pure functions."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
+from enum import StrEnum
 
 import msgspec
 
-from ..app.errors import (
-    NO_HANDLER,
-    ClaimedElsewhereError,
-    Failure,
-    NoHandlerError,
-    NotYetError,
-    StoreUnreachableError,
-    asked_delay,
-    is_permanent,
-)
+from ..app.errors import NO_HANDLER, NoHandlerError, asked_delay, is_permanent
 from ..app.policy import NO_RETRIES, RetryPolicy, backoff
+from ..codec.encoding import Outgoing
 from .dedupe import CLAIM_SECONDS
-from .values import NO_PROGRESS, REPLAY_GROUP, Delivery, HandlerResult, Outcome, Source
+from .values import REPLAY_GROUP, Delivery, Outcome, Source
 
-# Four waits for another worker's dedupe claim take 1.5 s. A function is billed while it waits.
-_POSTPONEMENTS_IN_A_FUNCTION = 4
+PROBE_SECONDS = 1.0  # between the retries of a handler that is down
+_RECHECK_SECONDS = 2.0
+# Four waits for a claim or a send take 1.5 s. A function is billed while it waits.
+_WAITS_IN_A_FUNCTION = 4
 
 
 class Rules(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,8 +27,6 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True):
     policy: RetryPolicy
     is_worker: bool  # it can wait: for a broker to confirm a write, or for an outage to end
     last_resort: Outcome  # after the last attempt: DEAD_LETTERED, LOGGED, or RETRY with no DLQ
-    can_retry_in_place: bool
-    waits_keep_the_key: bool  # while a message waits in hand, so do the later ones of its key
     skips_unknown: bool
     outage_limit: float  # 0 if outages are not waited out
 
@@ -48,153 +41,221 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True):
         keeps_unknown: bool = False,
     ) -> Rules:
         last_resort = Outcome.LOGGED if source.logs_failures else Outcome.RETRY
-        last_resort = Outcome.DEAD_LETTERED if has_dlq else last_resort
         return cls(
             source=source,
             policy=policy if source.retries else NO_RETRIES,
             is_worker=is_worker,
-            last_resort=last_resort,
-            # With no DLQ, retrying within an invocation would only delay the platform's retry.
-            can_retry_in_place=is_worker or last_resort is not Outcome.RETRY,
-            waits_keep_the_key=source.retry_in_place or source.ordered or not is_worker,
+            last_resort=Outcome.DEAD_LETTERED if has_dlq else last_resort,
             skips_unknown=source.shared and not keeps_unknown,
             outage_limit=policy.outage_limit if has_dlq else 0,
         )
 
-
-class Attempt(msgspec.Struct):
-    """Where a message stands when its handlers have run."""
-
-    number: int = 1
-    in_place: bool = False  # a retry would be the engine's own, rather than the source's
-    postponements: int = 0
-    asked: int = 0
-    seconds_left: float = math.inf
-    names_a_type: bool = True
-    is_revoked: bool = False
-    longest_timeout: float = math.inf  # of its handlers
-    down_since: Mapping[str, float] = NO_PROGRESS.down_since  # of the handlers that failed
-
     @property
-    def is_first(self) -> bool:
-        return self.number == 1 and not self.postponements
+    def can_share_backlog(self) -> bool:
+        """Whether calls that would wait long in hand can go back to the source, at no cost."""
+        return self.source.keeps_progress and not self.source.retry_in_place
+
+
+class Reason(StrEnum):
+    """Why a call waits."""
+
+    RETRY = "retry"  # the backoff after a failed attempt
+    ASKED = "asked"  # it raised `RetryLater`
+    OUTAGE = "outage"  # its handler is down
+    RECHECK = "recheck"  # its last attempt has failed, and other events may yet show an outage
+    SPLIT = "split"  # its batch has failed, and runs again in halves
+    # The others are obstacles: they stood in the way of the handler, or of its emits.
+    KEY = "key"  # an earlier event of its key has had to leave their batch
+    STOP = "stop"  # the deadline has passed, or the message is no longer this worker's
+    CLAIM = "claim"  # another worker has its dedupe claim
+    STORE = "store"  # the dedupe store does not answer
+    SEND = "send"  # its emits were not confirmed
+    OWN_THREAD = "own thread"  # its last attempt ran out of time, and has not returned
+    HUNG_KEY = "hung key"  # the same, of an earlier event of its key
+    ELSEWHERE = "elsewhere"  # only another worker of the group handles its type
+    MISSING = "missing"  # its message's progress names a handler that this worker lacks
+
+
+class Result(msgspec.Struct, frozen=True):
+    """What one run of a call came to."""
+
+    error: Exception | None = None  # with an obstacle, what it fails with if it may not wait
+    obstacle: Reason | None = None
+    emitted: Sequence[Outgoing] = ()
+    was_deduped: bool = False
+    overdue: float = 0.0  # for how long a hung call in its way has outlasted the wait for it
+
+
+SUCCESS = Result()
+
+
+class Condition(StrEnum):
+    """Of a handler."""
+
+    UP = "up"
+    FAILING = "failing"  # on new events since its last success, but not yet on enough of them
+    DOWN = "down"
+
+
+class Facts(msgspec.Struct, frozen=True, kw_only=True):
+    """Where a call stands when a run of it has not succeeded."""
+
+    handler: str
+    attempt: int = 1
+    waits: int = 0  # within this attempt
+    asked: int = 0  # how often a `RetryLater` has postponed it
+    batch_size: int = 1
+    retries_in_place: bool = False  # the engine counts its attempts, rather than the source
+    is_revoked: bool = False
+    condition: Condition = Condition.UP
+    may_reveal_outage: bool = False  # the failure is news to this process, and more runs may follow
+    since_failure: float = 0.0  # seconds since this failure
+    failing_for: float = 0.0  # and since its first
+    timeout: float = math.inf
+    seconds_left: float = math.inf  # of the invocation
+    jitter: float = 1.0
+
+
+class Step(StrEnum):
+    SKIP = "skip"  # it counts as done
+    WAIT = "wait"
+    GIVE_UP = "give up"
+    HAND_BACK = "hand back"
 
 
 class Decision(msgspec.Struct, frozen=True):
-    outcome: Outcome
+    step: Step
+    reason: Reason | None = None
     delay: float = 0.0
-    is_in_place: bool = False  # the message stays in hand, and keeps its key, during the delay
-    is_asked: bool = False  # by a `RetryLater`
-    is_timed: bool = False
+    is_in_place: bool = False  # the message stays in hand during the delay
+    keeps_key: bool = False  # the later events of its key wait too, in its lane
+
+    @property
+    def is_retry(self) -> bool:
+        """Only such a wait uses up an attempt."""
+        return self.reason is Reason.RETRY
+
+    @property
+    def is_timed(self) -> bool:
+        """The delay is the policy's or the handler's wish, rather than a time to look again."""
+        return self.reason in (Reason.RETRY, Reason.ASKED) or self.step is Step.GIVE_UP
 
 
-ACK, SKIP, HOLD = Decision(Outcome.ACKED), Decision(Outcome.SKIPPED), Decision(Outcome.HELD)
-
-
-def decide(results: Iterable[HandlerResult], attempt: Attempt, rules: Rules) -> Decision:
-    failures = failures_of(results, rules)
-    if not failures:
-        return ACK if any(result.handler != NO_HANDLER for result in results) else SKIP
-    if attempt.is_revoked:
-        return HOLD
-    errors = [error for _, error in failures]
-    policies = [rules.policy.of(handler) for handler, _ in failures]
-    with_retries = [
-        policy
-        for policy, error in zip(policies, errors, strict=True)
-        if attempt.number <= policy.max_retries and not is_permanent(error)
-    ]
-    asked = [delay for delay in map(asked_delay, errors) if delay is not None]
-    delay = max(policy.delay_after(attempt.number) for policy in with_retries or policies)
-    retry = Decision(Outcome.RETRY, max([delay, *asked]))
-    if all(_is_excused(*failure, attempt, rules) for failure in failures):
-        if asked and may_ask(attempt, rules):
-            return _as_asked(max(asked), attempt, rules)
-        return _without_blame(errors, retry, bool(with_retries), attempt, rules)
-    if rules.source.refuses_untyped and not attempt.names_a_type:
-        return retry
-    if not with_retries and rules.last_resort is not Outcome.RETRY:
-        return Decision(rules.last_resort)
-    if not attempt.in_place:
-        return Decision(Outcome.RETRY, retry.delay, is_timed=True)
-    # The waits shrink so that all attempts fit into what is left of an invocation.
-    waits_left = max(max(it.max_retries for it in policies) + 1 - attempt.number, 1)
-    share = max(attempt.seconds_left / (waits_left + 1), 0)
-    return Decision(Outcome.RETRY, min(retry.delay, share), True)
-
-
-def may_ask(attempt: Attempt, rules: Rules) -> bool:
+def decide(result: Result, call: Facts, rules: Rules) -> Decision:
+    """What becomes of a call that has not succeeded."""
+    error, obstacle = result.error, result.obstacle
+    if obstacle is Reason.KEY:
+        return _wait_in_place(Reason.KEY, 0)
+    if error is None or call.is_revoked:
+        return Decision(Step.HAND_BACK, keeps_key=True)
+    if call.handler == NO_HANDLER and not obstacle and is_skipped(error, rules):
+        return Decision(Step.SKIP)
+    if obstacle and (pause := _wait_for_obstacle(obstacle, result.overdue, call, rules)):
+        return pause
+    asked = asked_delay(error)
     # A function keeps no count of its own, but each postponement is one more delivery.
-    return (
-        attempt.asked if rules.is_worker else attempt.number - 1
-    ) < rules.policy.max_postponements
+    postponements = call.asked if rules.is_worker else call.attempt - 1
+    if asked is not None and postponements < rules.policy.max_postponements:
+        return wait(Reason.ASKED, asked, call.retries_in_place, rules)
+
+    policy, is_final = rules.policy.of(call.handler), is_permanent(error)
+    delay = max(policy.delay_after(call.attempt), asked or 0)
+    has_retries = call.attempt <= policy.max_retries and not is_final
+    if call.condition is Condition.DOWN and not is_final and asked is None:
+        if not rules.is_worker:
+            return wait(Reason.OUTAGE, delay, call.retries_in_place, rules)
+        is_first = call.attempt == 1 and not call.waits and not obstacle
+        if not (is_first and has_retries):
+            return wait(Reason.OUTAGE, PROBE_SECONDS, call.retries_in_place, rules)
+    elif call.batch_size > 1 and not obstacle:
+        return _wait_in_place(Reason.SPLIT, 0)
+    if has_retries:
+        if call.retries_in_place:  # All attempts must fit into what is left of an invocation.
+            delay = min(delay, max(call.seconds_left / (policy.max_retries + 2 - call.attempt), 0))
+        return wait(Reason.RETRY, delay, call.retries_in_place, rules)
+    # A process that meets a last attempt first, as after a restart, cannot know of an outage yet.
+    may_be_outage = call.condition is Condition.FAILING and call.may_reveal_outage and not is_final
+    if may_be_outage and call.since_failure < min(_RECHECK_SECONDS, call.seconds_left / 4):
+        return _wait_in_place(Reason.RECHECK, 0.1)
+    comes_back = rules.last_resort is Outcome.RETRY
+    return Decision(Step.GIVE_UP, None, delay, keeps_key=comes_back and rules.source.ordered)
 
 
-def _as_asked(delay: float, attempt: Attempt, rules: Rules) -> Decision:
+def _wait_for_obstacle(
+    obstacle: Reason, overdue: float, call: Facts, rules: Rules
+) -> Decision | None:
+    """None once it counts as a failure. Until then it is not the event's fault."""
+    pause = backoff(call.waits + 1, longest=2) * call.jitter
+    is_early = not rules.is_worker and call.waits < _WAITS_IN_A_FUNCTION
+    match obstacle:
+        case Reason.OWN_THREAD | Reason.HUNG_KEY if not overdue:
+            return _wait_in_place(obstacle, min(pause, 1))
+        case Reason.CLAIM if is_early:
+            return _wait_in_place(obstacle, pause)
+        case Reason.CLAIM:
+            # These waits last over a second each. A claim that outlasts both its handler's timeout
+            # and a dead worker's lease is held by a thread that hangs, and may never be released.
+            may_wait = call.waits < call.timeout + CLAIM_SECONDS
+        case Reason.SEND:
+            is_in_time = rules.is_worker and call.failing_for < rules.outage_limit
+            may_wait = is_in_time or (is_early and rules.source.retries)
+            return _wait_in_place(obstacle, pause) if may_wait else None
+        case Reason.HUNG_KEY:
+            may_wait = overdue < rules.outage_limit
+        case Reason.MISSING:
+            may_wait = call.failing_for < rules.outage_limit
+        case _:
+            may_wait = obstacle is Reason.ELSEWHERE
     if not rules.is_worker:
-        return Decision(Outcome.RETRY, delay, is_timed=True)
-    in_hand = attempt.in_place or not rules.source.remembers
-    return Decision(Outcome.POSTPONED, delay, in_hand, is_asked=True)
+        pause = rules.policy.of(call.handler).delay_after(call.attempt)
+    return wait(obstacle, pause, call.retries_in_place, rules) if may_wait else None
 
 
-def _is_excused(handler: str, error: Exception, attempt: Attempt, rules: Rules) -> bool:
-    if asked_delay(error) is not None:
-        return may_ask(attempt, rules)
-    if isinstance(error, ClaimedElsewhereError):
-        # Postponements last over a second each. A claim that outlasts both its handler's timeout
-        # and a dead worker's lease is held by a thread that hangs, and may never be released.
-        return attempt.postponements < attempt.longest_timeout + CLAIM_SECONDS
-    if isinstance(error, NotYetError) and not isinstance(error, StoreUnreachableError):
-        return True
-    return handler in attempt.down_since and not is_permanent(error)
+def wait(reason: Reason, delay: float, retries_in_place: bool, rules: Rules) -> Decision:
+    """A function retries in place only after a backoff. It leaves other waits to its platform."""
+    is_in_place = retries_in_place and (rules.is_worker or reason is Reason.RETRY)
+    keeps_key = rules.source.ordered or rules.source.retry_in_place
+    return Decision(Step.WAIT, reason, delay, is_in_place, keeps_key)
 
 
-def _without_blame(
-    errors: list[Exception], retry: Decision, has_retries: bool, attempt: Attempt, rules: Rules
-) -> Decision:
-    """None of the failures is the event's fault, so this is never a dead letter."""
-    # A source that counts every delivery would use up the message's own limit.
-    in_hand = attempt.in_place or not rules.source.remembers
-    later = Decision(Outcome.POSTPONED, backoff(attempt.postponements + 1, longest=2), in_hand)
-    if not rules.is_worker:
-        is_a_claim = all(isinstance(error, ClaimedElsewhereError) for error in errors)
-        return (
-            later if is_a_claim and attempt.postponements < _POSTPONEMENTS_IN_A_FUNCTION else retry
-        )
-    has_run = not all(isinstance(error, NotYetError) for error in errors)
-    if has_run and attempt.is_first and has_retries:
-        return Decision(Outcome.RETRY, retry.delay, in_hand)
-    return later
+def _wait_in_place(reason: Reason, delay: float) -> Decision:
+    return Decision(Step.WAIT, reason, delay, is_in_place=True, keeps_key=True)
 
 
-def failures_of(results: Iterable[HandlerResult], rules: Rules) -> list[Failure]:
-    """On a shared bus, a type with no handler is another app's, and no failure."""
-    return [
-        (result.handler, result.error)
-        for result in results
-        if result.error is not None
-        and not (
-            rules.skips_unknown
-            and result.handler == NO_HANDLER
-            and isinstance(result.error, NoHandlerError)
-            and not result.error.is_near_miss
-        )
-    ]
+def goes_back(
+    waits: Sequence[Decision], is_plain_retry: bool, has_unsent: bool, rules: Rules
+) -> bool:
+    """Whether a message whose calls all wait does so at its source, rather than in hand.
+
+    A plain retry is one of which the source's count of deliveries says all that there is to say.
+    """
+    if any(each.is_in_place for each in waits) or (has_unsent and rules.is_worker):
+        return False
+    return not rules.is_worker or rules.source.keeps_progress or is_plain_retry
 
 
-def first_attempt(delivery: Delivery, is_behind_another: bool, rules: Rules) -> Attempt:
-    source, number, progress = rules.source, delivery.attempt, delivery.progress
-    if not rules.can_retry_in_place:
-        return Attempt(number)
-    if source.ordered and is_behind_another and number > 1:
+def last_outcome(names_a_type: bool, rules: Rules) -> Outcome:
+    """For a message whose calls have all ended, though some have given up."""
+    return Outcome.RETRY if rules.source.refuses_untyped and not names_a_type else rules.last_resort
+
+
+def first_attempt(delivery: Delivery, is_behind_another: bool, rules: Rules) -> tuple[int, bool]:
+    """Its number, and whether retries are in place."""
+    source = rules.source
+    if not rules.is_worker and rules.last_resort is Outcome.RETRY:
+        return delivery.attempt, False  # With no DLQ, they would only delay the platform's retry.
+    if source.ordered and is_behind_another and delivery.attempt > 1 and not source.keeps_progress:
         # Whenever the message ahead of it failed, the source delivered this one again too and
         # counted that, though it never ran. So it starts from 1, and the engine does the counting.
-        return Attempt(1, in_place=True)
+        return 1, True
     # Crashes have used up some of a suspect's deliveries, so its retries must not use more.
-    in_place = source.retry_in_place or (not source.remembers and delivery.is_suspect)
-    # A worker of version 0.1 counts an attempt, but leaves the progress as it was.
-    postponements = progress.postponements if progress.attempt == number else 0
-    return Attempt(number, in_place, postponements, progress.asked)
+    is_near_limit = delivery.is_suspect and not source.keeps_progress
+    return delivery.attempt, source.retry_in_place or is_near_limit
+
+
+def is_skipped(error: Exception, rules: Rules) -> bool:
+    """On a shared bus, a type with no handler is another app's, and no failure."""
+    return rules.skips_unknown and isinstance(error, NoHandlerError) and not error.is_near_miss
 
 
 def is_for_another_group(delivery: Delivery, rules: Rules) -> bool:

@@ -1,17 +1,22 @@
-"""The claim-then-record protocol behind `dedupe`, and its in-memory store."""
+"""The claim-then-record protocol behind `dedupe`."""
 
 from __future__ import annotations
 
 import asyncio
 import contextvars
+import inspect
 import logging
 import os
 import time
 from enum import Enum
 from typing import Protocol
 
-from ..app.errors import BrokerError, ClaimedElsewhereError, ReusedIdError, StoreUnreachableError
+from ..app.errors import ReusedIdError
+from ..app.handlers import Handler
+from ..app.ids import derived_id
+from ..app.manifest import Manifest
 from ..app.text import describe, one_line
+from ..codec.decoding import Decoded
 from .tasks import Task, Tasks
 
 log = logging.getLogger("eventsource_fn")
@@ -41,32 +46,45 @@ class DedupeStore(Protocol):
     async def release(self, key: str, token: str) -> None:
         """Free the key, but only if `token` still holds it."""
 
-    async def close(self) -> None: ...
-
 
 class Claims:
     """The claims that a service holds. One task renews them all, since a task each is slow."""
 
-    def __init__(self, store: DedupeStore, tasks: Tasks) -> None:
-        self.store, self.tasks = store, tasks
-        self._held: dict[Claim, float] = {}  # and when each was taken or last renewed
+    def __init__(self, manifest: Manifest, store: DedupeStore, tasks: Tasks) -> None:
+        self.manifest, self.store, self.tasks = manifest, store, tasks
+        self._renewed_at: dict[Claim, float] = {}
         self._renewer: Task | None = None
 
+    def claim_for(self, handler: Handler, decoded: Decoded) -> Claim:
+        """It has yet to be taken."""
+        from ..codec.fingerprints import fingerprint_of
+
+        owner = self.manifest.name, handler.name
+        if not callable(handler.dedupe):
+            assert decoded.event
+            key = derived_id(*owner, decoded.id_scope, decoded.event_id)
+            return Claim(self, key, decoded.event_id, fingerprint_of(decoded.event, decoded.body))
+        own = handler.dedupe(decoded.event_for(handler))
+        if own is None or own == "" or inspect.isawaitable(own):
+            # Taken as a key, it would make every such event a duplicate of the first.
+            raise ValueError(f"the dedupe function must return a key, not {own!r}")
+        return Claim(self, derived_id(*owner, "", str(own)))  # A key function is taken at its word.
+
     def keep(self, claim: Claim) -> None:
-        self._held[claim] = time.monotonic()
+        self._renewed_at[claim] = time.monotonic()
         if self._renewer is None:
             self._renewer = contextvars.Context().run(self.tasks.start, self._keep_renewing())
 
-    def let_go(self, claim: Claim) -> None:
-        self._held.pop(claim, None)
+    def drop(self, claim: Claim) -> None:
+        self._renewed_at.pop(claim, None)
 
     async def _keep_renewing(self) -> None:
-        while self._held:
+        while self._renewed_at:
             await asyncio.sleep(CLAIM_SECONDS / 30)
             now = time.monotonic()
-            for claim, since in list(self._held.items()):
+            for claim, since in list(self._renewed_at.items()):
                 if now - since > CLAIM_SECONDS / 3:
-                    self._held[claim] = now
+                    self._renewed_at[claim] = now
                     claim.renew()
         self._renewer = None
 
@@ -81,37 +99,31 @@ class Claim:
         self._token = os.urandom(16).hex()
         self._renewal: Task | None = None
 
-    async def take(self) -> bool:
-        """False if the handler has already succeeded for this key."""
+    async def take(self) -> Status:
         try:
             status = await self._store.claim(self._key, self._token, CLAIM_SECONDS)
-        except Exception as error:
+        except Exception:
             # The store may have taken it, and only the answer was lost.
             self._claims.tasks.start(self._free())
-            if isinstance(error, BrokerError | TimeoutError):
-                raise StoreUnreachableError(describe(error)) from None
             raise
         if status is Status.CLAIMED:
             self._claims.keep(self)
-            return True
-        if status is Status.BUSY:
-            raise ClaimedElsewhereError("another worker is running this handler for the same key")
         if isinstance(status, str) and not _is_same(status, self._fingerprint or status):
             raise ReusedIdError(
                 f"another event with the id {one_line(self._event_id)} has been handled, with "
                 "other fields: if that is not the event's own id, name the right one with id_field="
             )
-        return False
+        return Status.DONE if isinstance(status, str) else status
 
     def renew(self) -> None:
         if self._renewal is None or self._renewal.done():
             self._renewal = self._claims.tasks.start(self._renew())
 
-    async def record(self, seconds: float) -> None:
+    async def record(self) -> None:
         """The handler has succeeded, and failing it now would only repeat its side effect."""
         self._stop_renewing()
         try:
-            await self._store.record(self._key, seconds, self._fingerprint)
+            await self._store.record(self._key, self._claims.manifest.dedupe_ttl, self._fingerprint)
         except Exception as error:
             log.warning("a dedupe record was not written: %s", describe(error))
 
@@ -126,7 +138,7 @@ class Claim:
             log.log(level, "a dedupe claim was left to expire: %s", describe(error))
 
     def _stop_renewing(self) -> None:
-        self._claims.let_go(self)
+        self._claims.drop(self)
         if self._renewal:
             self._renewal.cancel()
 
@@ -139,31 +151,3 @@ class Claim:
 
 def _is_same(recorded: str, fingerprint: str) -> bool:
     return not set(recorded.split()).isdisjoint(fingerprint.split())
-
-
-class MemoryStore:
-    def __init__(self) -> None:
-        self._claims: dict[str, tuple[str, float]] = {}
-        self._records: dict[str, tuple[str, float]] = {}
-
-    async def claim(self, key: str, token: str, seconds: float) -> Status | str:
-        now = time.monotonic()
-        fingerprint, expiry = self._records.get(key, ("", 0))
-        if expiry > now:
-            return fingerprint or Status.DONE
-        holder, expiry = self._claims.get(key, (token, 0))
-        if holder != token and expiry > now:
-            return Status.BUSY
-        self._claims[key] = token, now + seconds
-        return Status.CLAIMED
-
-    async def record(self, key: str, seconds: float, fingerprint: str = "") -> None:
-        self._claims.pop(key, None)
-        self._records[key] = fingerprint, time.monotonic() + seconds
-
-    async def release(self, key: str, token: str) -> None:
-        if self._claims.get(key, ("", 0))[0] == token:
-            del self._claims[key]
-
-    async def close(self) -> None:
-        pass

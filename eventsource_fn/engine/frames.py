@@ -16,15 +16,15 @@ class FirstTracebacks:
     """
 
     def __init__(self) -> None:
-        self._seen: set[int] = set()
+        self._first: dict[int, int] = {}  # the id of each kind's first error
 
     def trim(self, handler: str, error: Exception) -> None:
         places = ((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
         kind = hash((handler, type(error), *places))
-        if kind in self._seen or len(self._seen) >= _MOST_KINDS:
+        if len(self._first) < _MOST_KINDS:
+            self._first.setdefault(kind, id(error))
+        if self._first.get(kind) != id(error):
             forget_frames(error)
-        else:
-            self._seen.add(kind)
 
 
 def forget_frames(error: BaseException) -> None:

@@ -1,64 +1,59 @@
-"""The user's code around the engine's: middleware, and what hears of dead letters."""
+"""Tell an `on_dead_letter` hook of each letter. Nothing waits for it but the end of the run."""
 
 from __future__ import annotations
 
 import asyncio
 import inspect
 import logging
-from collections.abc import Sequence
 
 from ..app.signatures import Function, name_of, routine_of
 from ..app.text import describe, one_line
-from .calls import Call, Run
-from .threads import in_thread
-from .values import DeadLetter
+from .letters import DeadLetter
+from .threads import ThreadCall
 
 log = logging.getLogger("eventsource_fn")
 
-_HOOK_SECONDS = 30.0
+_SECONDS = 30.0
+_AT_ONCE = 32
+_MOST_WAITING, _MOST_WAITING_BYTES = 10_000, 64 * 2**20
 
 
-def wrapped_in(middleware: Function, run: Run) -> Run:
-    """It may replace the handler's exception, but only the handler can make a success."""
-    name = name_of(middleware)
+class Hook:
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._slots = asyncio.Semaphore(_AT_ONCE)
+        self._waiting = self._waiting_bytes = 0
 
-    async def wrapped(call: Call, arguments: tuple[object, ...]) -> None:
-        has_begun = has_succeeded = False
-        failures: list[BaseException] = []
-
-        async def call_next() -> None:
-            nonlocal has_begun, has_succeeded
-            if has_begun:
-                raise RuntimeError(f"{name} called call_next twice: leave retries to the engine")
-            has_begun = True
-            try:
-                await run(call, arguments)
-            except BaseException as error:
-                call.keep_variables()
-                failures.append(error)
-                raise
-            has_succeeded = True
-
+    async def tell(self, letter: DeadLetter) -> None:
+        name, event_id = name_of(self._function), one_line(letter.event_id)
+        if self._waiting >= _MOST_WAITING or self._waiting_bytes >= _MOST_WAITING_BYTES:
+            return log.error("%s is too far behind to hear of the dead letter %s", name, event_id)
+        self._waiting, self._waiting_bytes = (
+            self._waiting + 1,
+            self._waiting_bytes + len(letter.body),
+        )
         try:
-            await middleware(*arguments, call_next)
-            if failures:
-                raise failures.pop()
+            await self._call(letter)
+        except (Exception, SystemExit) as error:
+            text = "%s failed on the dead letter %s: %s"
+            log.error(text, name, event_id, describe(error), exc_info=error)
         finally:
-            failures.clear()  # Its traceback has this frame, which would make a cycle.
-        if not has_succeeded:
-            raise RuntimeError(f"the middleware {name} returned without awaiting call_next()")
+            self._waiting -= 1
+            self._waiting_bytes -= len(letter.body)
 
-    return wrapped
-
-
-async def announce(letter: DeadLetter, hooks: Sequence[Function]) -> None:
-    for hook in hooks:
+    async def _call(self, letter: DeadLetter) -> None:
+        await self._slots.acquire()
+        thread = None
         try:
-            async with asyncio.timeout(_HOOK_SECONDS):
-                is_async = inspect.iscoroutinefunction(routine_of(hook))
-                result = hook(letter) if is_async else await in_thread(hook, letter)
+            async with asyncio.timeout(_SECONDS):
+                if inspect.iscoroutinefunction(routine_of(self._function)):
+                    result = self._function(letter)
+                else:
+                    result = await (thread := ThreadCall(self._function, (letter,))).result()
                 if inspect.isawaitable(result):
                     await result
-        except (Exception, SystemExit) as error:
-            facts = name_of(hook), one_line(letter.event_id), describe(error)
-            log.error("%s failed on the dead letter %s: %s", *facts, exc_info=error)
+        finally:
+            if thread and not thread.has_returned:  # It keeps its slot, which bounds the threads.
+                thread.on_return += (self._slots.release,)
+            else:
+                self._slots.release()

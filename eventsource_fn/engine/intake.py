@@ -4,90 +4,81 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import msgspec
 
+from ..codec.decoding import Decoded
 from . import telemetry
-from .decide import Rules
+from .decide import Result, Rules
 from .frames import FirstTracebacks
 from .tasks import Task
-from .values import Delivery, HandlerResult, Progress, Publish, Verdict, WriteDeadLetter
+from .values import Delivery, Publish, Verdict, WriteDeadLetter
 
-log = logging.getLogger("eventsource_fn")
+if TYPE_CHECKING:
+    from .execution import Execution
+    from .message import Message
 
 
 class Outlets(msgspec.Struct, frozen=True, kw_only=True):
-    """Where the engine's decisions go. With no `redeliver`, the platform retries by itself."""
+    """Where the engine's decisions go."""
 
-    report: Callable[[Verdict], object] | None = None  # hears of every attempt
-    measure: Callable[[Any, HandlerResult], object] | None = None  # hears of every `Call`
+    report: Callable[[Verdict], object] | None = None  # A worker settles the message by it.
+    measure: Callable[[Execution, Result], object] | None = None
     publish: Publish | None = None
     dead_letter: WriteDeadLetter | None = None
-    redeliver: Callable[[Delivery, float, Progress], Awaitable[None]] | None = None
     is_handled_elsewhere: Callable[[str], Awaitable[bool]] | None = None  # takes a type
     # While a delivery is marked, a crash of the process is its doing.
     mark_alone: Callable[[Delivery, bool], Awaitable[None]] | None = None
-    on_wait: Callable[[], object] | None = None  # a message waits for a batch or a gate
-
-
-class Unsettled(Protocol):
-    def hold(self, *, even_if_running: bool = True) -> None: ...
 
 
 class Intake:
     def __init__(
-        self, rules: Rules, outlets: Outlets, deadline: float = math.inf, platform: object = None
+        self, rules: Rules, outlets: Outlets, group: str, deadline: float, platform: object
     ) -> None:
         self.rules = rules
         self.outlets = outlets
+        self.group = group
         self.deadline = deadline  # on time.monotonic()
         self.platform = platform  # its own object for this invocation
         self.telemetry = telemetry.current()
         self.context = contextvars.copy_context()  # each handler call gets a copy
         self.context.run(telemetry.is_wanted.set, self.telemetry is not None)
         self.tracebacks = FirstTracebacks()
-        self.unsettled: dict[Delivery, Unsettled] = {}  # in arrival order
-        self.cancelled: set[Task] = set()  # handlers that were cut off, and are cleaning up
-        self.batchers: dict[str, Any] = {}  # by handler
+        self.unsettled: dict[Delivery, Message] = {}  # in arrival order
+        self.hooks: set[Task] = set()  # that are hearing of its dead letters
+        self.cleanups: set[Task] = set()  # such as the rollbacks of handlers that were cut off
         self._is_settled = asyncio.Event()
+
+    @property
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def start_trace(self, decoded: Decoded, delivery: Delivery, attempt: int) -> telemetry.Trace:
+        assert self.telemetry
+        facts = self.rules.source, decoded, delivery.id, attempt
+        return telemetry.Trace(self.telemetry, self.context, *facts)
 
     def forget(self, delivery: Delivery) -> None:
         del self.unsettled[delivery]
         if not self.unsettled:
             self._is_settled.set()
 
-    def hold_all(self, *, even_if_running: bool = True) -> None:
-        for message in list(self.unsettled.values()):
-            message.hold(even_if_running=even_if_running)
+    async def wait(self, seconds: float) -> None:
+        """Until every message is settled and every hook has returned, but no longer than this."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None if seconds == math.inf else seconds):
+                while self.unsettled:
+                    self._is_settled.clear()
+                    await self._is_settled.wait()
+                if self.hooks:
+                    await asyncio.wait(self.hooks)
 
-    async def give_up(self, deliveries: Sequence[Delivery], seconds: float) -> None:
-        """Hold those that are not running, and wait so long for the others to be settled."""
-        for delivery in deliveries:
-            if message := self.unsettled.get(delivery):
-                message.hold(even_if_running=False)
-        ends = time.monotonic() + seconds
-        while (
-            deliveries := [it for it in deliveries if it in self.unsettled]
-        ) and time.monotonic() < ends:
-            await asyncio.sleep(0.02)
 
-    async def settle_within(self, seconds: float, cleanup: float) -> None:
-        """Then cut off what is left, and give cancelled handlers `cleanup` seconds to end."""
-        loop = asyncio.get_running_loop()
-        timer = loop.call_later(seconds, self.hold_all) if seconds < math.inf else None
-        try:
-            while self.unsettled:
-                self._is_settled.clear()
-                await self._is_settled.wait()
-        finally:
-            if timer:
-                timer.cancel()
-            self.hold_all()
-            if self.cancelled and (await asyncio.wait(self.cancelled, timeout=cleanup))[1]:
-                log.warning("a handler that was cancelled has not ended within %g s", cleanup)
-                self.cancelled.clear()
+def keep_until_done(task: Task, tasks: set[Task]) -> None:
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)

@@ -10,45 +10,46 @@ from typing import Any
 
 from ..app.context import Context
 from ..app.signatures import Function, Given, Need, Provider
-from .calls import Call, finish
-from .lease import Lease
+from .execution import Execution, finish
+from .provider_thread import ProviderThread
 
 # These make a context manager of a generator that has been made already.
 _manager: Callable[[Any], Any] = contextmanager(lambda generator: generator)
 _async_manager: Callable[[Any], Any] = asynccontextmanager(lambda generator: generator)
 
 
-class Supply:
+class Providers:
     """For one call of a handler. All that is plain runs on one thread."""
 
-    def __init__(self, call: Call, event: object, context: Context) -> None:
-        self._call = call
+    def __init__(self, execution: Execution, event: object, context: Context) -> None:
+        self._execution = execution
         self._values: dict[Given | Function, Any] = {Given.EVENT: event, Given.CONTEXT: context}
         self._exits = AsyncExitStack()
-        self._lease: Lease | None = None
+        self._own_thread: ProviderThread | None = None
 
     async def run(self, needs: tuple[Need, ...]) -> None:
-        call = self._call
+        execution, is_async = self._execution, self._execution.handler.is_async
         async with self._exits:
             try:
-                handler = await self._bound(call.handler.function, needs)
-                result = handler() if call.handler.is_async else await self._thread.run(handler)
-                if call.handler.is_async or inspect.isawaitable(result):
+                handler = await self._bound(execution.handler.function, needs)
+                result = handler() if is_async else await self._thread.run(handler)
+                if is_async or inspect.isawaitable(result):
                     result = await result
                 if result is not None:
                     await finish(result)
-                call.raise_if_too_late()  # Or the exits would commit what is about to be retried.
+                # Otherwise the exits would commit what is about to be retried.
+                execution.raise_if_too_late()
             except BaseException:
-                call.keep_variables()
+                execution.keep_variables()
                 raise
 
     @property
-    def _thread(self) -> Lease:
+    def _thread(self) -> ProviderThread:
         """Made when it is first needed, and so closed after every exit that runs on it."""
-        if self._lease is None:
-            self._lease = Lease(self._call)
-            self._exits.callback(self._lease.close)
-        return self._lease
+        if self._own_thread is None:
+            self._own_thread = ProviderThread(self._execution)
+            self._exits.callback(self._own_thread.close)
+        return self._own_thread
 
     async def _bound(self, function: Function, needs: tuple[Need, ...]) -> Callable[[], Any]:
         by_position, by_keyword = [], {}

@@ -27,7 +27,7 @@ def read(
             key = None if (own := first.event.ordering_key) is None else str(own)
         except Exception as error:
             first.error = DeserializationError(f"ordering_key raised {describe(error)}")
-    elif key is None and rules.source.ordered and rules.source.remembers:
+    elif key is None and rules.source.ordered and rules.source.keeps_progress:
         # With no class for it, as in a rolling deploy, only its producer can tell its key.
         key = delivery.headers.get(KEY_HEADER) or delivery.headers.get("aggregate_id")
     if delivery.crashed_alone:

@@ -35,10 +35,10 @@ class Tasks:
         task.add_done_callback(self._ended)
         return task
 
-    def guard(self, callback: Callable[[], object]) -> None:
+    def guard(self, callback: Callable[..., object], *arguments: object) -> None:
         """For the event loop's callbacks, whose exceptions the loop would only log."""
         try:
-            callback()
+            callback(*arguments)
         except Exception as error:
             self.fail(error)
 

@@ -7,19 +7,17 @@ import functools
 import logging
 import os
 import sys
-import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 from weakref import WeakSet
 
 from ..app.errors import HandlerDispatchError
-from ..app.handlers import Handler
 from ..app.models import own_object
 from ..app.text import clip, describe
 from ..codec.decoding import Decoded
-from .values import HandlerResult, Outcome, Readings, Source, Verdict
+from .values import Outcome, Readings, Source, Verdict
 
 log = logging.getLogger("eventsource_fn")
 
@@ -123,6 +121,11 @@ _GAUGES: tuple[tuple[str, str, _Values], ...] = (
         "{handler}",
         lambda it: [(int(down), {"eventsource.handler.name": n}) for n, down in it.down.items()],
     ),
+    (
+        "eventsource.handler.fills_hand",
+        "{handler}",
+        lambda it: [(int(n == it.paused_by), {"eventsource.handler.name": n}) for n in it.down],
+    ),
 )
 
 
@@ -133,10 +136,10 @@ class Telemetry:
         meter = meters.get_meter("eventsource_fn")
         self._outcomes = meter.create_counter("eventsource.event_bus.outcomes", "{attempt}")
         self._dead = meter.create_counter("eventsource.event_bus.dead_letters", "{message}")
-        self.duration = meter.create_histogram(
+        self._duration = meter.create_histogram(
             "eventsource.handler.duration", "s", explicit_bucket_boundaries_advisory=DURATIONS
         )
-        self.age = meter.create_histogram(
+        self._age = meter.create_histogram(
             "eventsource.event.age", "s", explicit_bucket_boundaries_advisory=AGES
         )
         self.services: WeakSet[_Service] = WeakSet()
@@ -156,6 +159,22 @@ class Telemetry:
             self._outcomes.add(1, {**labels, "eventsource.outcome": verdict.outcome.value})
             if verdict.cause and verdict.outcome is Outcome.DEAD_LETTERED:
                 self._dead.add(1, {**labels, "error.type": verdict.cause.error_type})
+
+    def start_handling(self, handler: str, decoded: Decoded) -> Span:
+        attributes = _event(decoded) | {"eventsource.handler.name": handler}
+        return Span(self.tracer, "handle", "INTERNAL", attributes)
+
+    def end_handling(
+        self, span: Span, handler: str, error: Exception | None, seconds: float, age: float
+    ) -> None:
+        labels = {"eventsource.handler.name": handler}
+        with span:
+            span.set("eventsource.handler.success", error is None)
+            if error is not None:
+                span.fail(error)
+        with _harmless():
+            self._duration.record(seconds, {**labels, "eventsource.handler.success": error is None})
+            self._age.record(age, labels)
 
     @contextmanager
     def publish(self, system: str, name: str, events: list[Any]) -> Iterator[dict[str, str]]:
@@ -180,20 +199,8 @@ class Telemetry:
                     provider.force_flush(int(seconds * 1000))
 
 
-class _Call(Protocol):
-    handler: Handler
-    decoded: Decoded
-    started: float
-
-    @property
-    def age(self) -> float: ...
-
-
-C = TypeVar("C", bound=_Call)
-
-
 class Trace:
-    """The spans of one attempt. They are current in `context`, which handlers get copies of."""
+    """The spans of a message, from the start of a call to the message's next verdict."""
 
     def __init__(
         self,
@@ -204,47 +211,30 @@ class Trace:
         message_id: str,
         attempt: int,
     ) -> None:
-        self._telemetry = telemetry
-        self.context = parent.copy()
+        self._tracer = telemetry.tracer
+        self.context = parent.copy()  # Its `consume` span is current there.
         attributes = _messaging(source.system, source.name, "process") | _event(decoded)
         attributes |= {"messaging.message.id": message_id, "eventsource.attempt": attempt}
-        self._spans = [self._start("consume", "CONSUMER", attributes, decoded.headers)]
+        arguments = self._tracer, "consume", "CONSUMER", attributes, decoded.headers
+        self._consume = self.context.run(Span, *arguments)
+        self._dispatches: dict[str, tuple[contextvars.Context, Span]] = {}  # by event
 
     def dispatch(self, decoded: Decoded) -> contextvars.Context:
-        self._end_all_but(1)
-        attributes = _event(decoded) | {"eventsource.handler.count": len(decoded.handlers)}
-        self._spans.append(self._start("dispatch", "INTERNAL", attributes))
-        return self.context
-
-    async def handle(
-        self, call: C, invoke: Callable[[C], Awaitable[HandlerResult]]
-    ) -> HandlerResult:
-        labels: Attributes = {"eventsource.handler.name": call.handler.name}
-        attributes = _event(call.decoded) | labels
-        with Span(self._telemetry.tracer, "handle", "INTERNAL", attributes) as span:
-            result = await invoke(call)
-            labels["eventsource.handler.success"] = success = result.error is None
-            span.set("eventsource.handler.success", success)
-            if result.error is not None:
-                span.fail(result.error)
-        with _harmless():
-            self._telemetry.duration.record(time.monotonic() - call.started, labels)
-            self._telemetry.age.record(call.age, {"eventsource.handler.name": call.handler.name})
-        return result
+        """A context in which the event's `dispatch` span is current."""
+        if decoded.event_id not in self._dispatches:
+            attributes = _event(decoded) | {"eventsource.handler.count": len(decoded.handlers)}
+            context = self.context.copy()
+            span = context.run(Span, self._tracer, "dispatch", "INTERNAL", attributes)
+            self._dispatches[decoded.event_id] = context, span
+        return self._dispatches[decoded.event_id][0]
 
     def end(self, verdict: Verdict | None) -> None:
         if verdict:
-            self._spans[0].set("eventsource.outcome", verdict.outcome.value)
+            self._consume.set("eventsource.outcome", verdict.outcome.value)
             if verdict.failures:
-                self._spans[0].fail(HandlerDispatchError(verdict.failures), with_traceback=False)
-        self._end_all_but(0)
-
-    def _start(self, *arguments: Any) -> Span:
-        return self.context.run(Span, self._telemetry.tracer, *arguments)
-
-    def _end_all_but(self, count: int) -> None:
-        while len(self._spans) > count:
-            self.context.run(self._spans.pop().__exit__, None, None, None)
+                self._consume.fail(HandlerDispatchError(verdict.failures), with_traceback=False)
+        for context, span in [*self._dispatches.values(), (self.context, self._consume)]:
+            context.run(span.__exit__, None, None, None)
 
 
 _telemetry = functools.lru_cache(maxsize=1)(Telemetry)

@@ -1,7 +1,7 @@
 """Run blocking functions on threads that never queue and never hold up the process's exit.
 
 The standard pool does both: it has a fixed size, and it is joined at exit. Here the number of
-threads is bounded by the callers: the engine's slots, and the watchdog's limit on stragglers.
+threads is bounded by the callers: each handler's slots, and its limit on hung calls.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class ThreadCall:
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self.has_returned = False
         self._thread = 0
-        self.on_return: Callable[[], object] | None = None
+        self.on_return: tuple[Callable[[], object], ...] = ()
         self._outcome: tuple[Any, BaseException | None] = (None, None)
         self._returned: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         _pool.start((self, contextvars.copy_context(), function, arguments))
@@ -61,15 +61,16 @@ class ThreadCall:
             self._outcome = None, None
         else:
             self._returned.set_result(None)
-        if self.on_return:
-            self.on_return()
+        callbacks, self.on_return = self.on_return, ()
+        for callback in callbacks:
+            callback()
 
 
 async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
     return cast(T, await ThreadCall(function, arguments).result())
 
 
-_Order = tuple[ThreadCall, contextvars.Context, Callable[..., Any], tuple[Any, ...]]
+_Job = tuple[ThreadCall, contextvars.Context, Callable[..., Any], tuple[Any, ...]]
 
 
 class _Pool:
@@ -80,17 +81,17 @@ class _Pool:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._orders: deque[_Order] = deque()
-        # The bells of idle threads. The latest is used first, so that spare ones time out.
+        self._jobs: deque[_Job] = deque()
+        # Each idle thread waits on a queue of its own. The latest goes first, so spare ones end.
         self._idle: dict[SimpleQueue[None], None] = {}
-        self._is_waking = False  # a thread is on its way to the orders
+        self._is_waking = False  # a thread is on its way to the jobs
         self._returned: dict[asyncio.AbstractEventLoop, list[ThreadCall]] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def start(self, order: _Order) -> None:
+    def start(self, job: _Job) -> None:
         with self._lock:
             self._wake_one()  # First, since it raises if no thread can be started.
-            self._orders.append(order)
+            self._jobs.append(job)
 
     def loop(self) -> asyncio.AbstractEventLoop:
         with self._lock:
@@ -109,32 +110,32 @@ class _Pool:
         self._is_waking = True
 
     def _serve(self) -> None:
-        bell: SimpleQueue[None] = SimpleQueue()
+        wakeups: SimpleQueue[None] = SimpleQueue()
         while True:
             with self._lock:
                 self._is_waking = False
-            while self._run_the_next(bell):
+            while self._run_the_next(wakeups):
                 pass
             try:
-                bell.get(timeout=IDLE_SECONDS)
+                wakeups.get(timeout=IDLE_SECONDS)
             except Empty:
                 with self._lock:
-                    if bell in self._idle:
-                        del self._idle[bell]
+                    if wakeups in self._idle:
+                        del self._idle[wakeups]
                         return
-                bell.get()  # It has just been rung.
+                wakeups.get()  # It has just been woken.
 
-    def _run_the_next(self, bell: SimpleQueue[None]) -> bool:
+    def _run_the_next(self, wakeups: SimpleQueue[None]) -> bool:
         """False if there is none, and the thread is now idle."""
         with self._lock:
-            if not self._orders:
-                self._idle[bell] = None
+            if not self._jobs:
+                self._idle[wakeups] = None
                 return False
-            order = self._orders.popleft()
-            if self._orders:
+            job = self._jobs.popleft()
+            if self._jobs:
                 with suppress(RuntimeError):  # With no new thread, they wait for one to be free.
                     self._wake_one()
-        self._run(*order)
+        self._run(*job)
         return True
 
     def _run(

@@ -3,34 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
-from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
 import msgspec
 
-from ..app.errors import (
-    NO_HANDLER,
-    DeserializationError,
-    Failure,
-    HandlerDispatchError,
-    NotYetError,
-    UnfinishedError,
-    is_permanent,
-)
+from ..app.errors import NO_HANDLER, Failure, HandlerDispatchError, UnfinishedError
 from ..app.events import Event
 from ..app.handlers import Handler
-from ..app.text import clip, message_of, one_line
+from ..app.ids import derived_id
+from ..app.text import one_line
 from ..codec.encoding import NO_HEADERS, Outgoing
+from .letters import Cause
+from .progress import NO_PROGRESS, Progress
 
 # On a replayed message that other groups cannot be kept from seeing: the one group it is for.
 REPLAY_GROUP = "replay_for_group"
 REPLAY_COUNT = "dlq_replay_count"
 _REPLAY_MARKS = (REPLAY_COUNT, "x-replayed-from-dlq")
-
-_MESSAGE_BYTES = 1000
-_FAILURES_BYTES = 4000
-_LISTED_FAILURES = 20
 
 
 class Source(msgspec.Struct, frozen=True, kw_only=True):
@@ -42,7 +32,7 @@ class Source(msgspec.Struct, frozen=True, kw_only=True):
     shared: bool = False  # every app sees every event, so other apps' types are skipped
     ordered: bool = False  # a failure holds back the later messages of its key
     retry_in_place: bool = False  # the source can neither delay nor count a single message
-    remembers: bool = False  # it can delay a message without counting that, and keep its `Progress`
+    keeps_progress: bool = False  # it can take a message back with its `Progress`, at no cost
     logs_failures: bool = False  # there is no DLQ by design: a last failure is logged
     retries: bool = True  # if not, the first attempt is the last
     refuses_untyped: bool = False  # what names no type is a wrong call, and is not dead-lettered
@@ -50,24 +40,6 @@ class Source(msgspec.Struct, frozen=True, kw_only=True):
 
 MEMORY = Source(system="memory", name="memory", shared=True, logs_failures=True, retries=False)
 
-
-class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What a postponed or retried message takes along. Brokers store it: see docs/formats.md."""
-
-    attempt: int = 1  # the one to come
-    postponements: int = 0  # within that attempt
-    succeeded: tuple[tuple[int, str], ...] = ()  # the event's place in the message, and the handler
-    down_since: Mapping[str, float] = {}  # by handler; in epoch seconds
-    asked: int = 0  # how often a `RetryLater` has postponed it, over all attempts
-    replayed: bool = False  # on a broker that replays the very message, to which no header is added
-
-    @property
-    def is_plain_retry(self) -> bool:
-        """The attempt's number says it all."""
-        return not (self.postponements or self.down_since or self.asked or self.replayed)
-
-
-NO_PROGRESS = Progress()
 
 # One crash is as likely a lost machine. After two, only running alone shows whose fault it is.
 SUSPECT_CRASHES = 2
@@ -91,6 +63,9 @@ class Delivery(msgspec.Struct, eq=False):
     progress: Progress = NO_PROGRESS
     source: str = ""  # its stream, queue or topic, where the `Source` may have several
     sent_at: object = None  # as the transport has it: a datetime, epoch (milli)seconds, or text
+    may_be_redelivered: bool = False  # although `attempt` does not say so
+    is_in_store: bool = False  # the store has a record of its progress
+    payload: bytes | None = None  # the lasting part of a body that differs between deliveries
 
     @property
     def is_replayed(self) -> bool:
@@ -109,6 +84,10 @@ class Delivery(msgspec.Struct, eq=False):
     def unique_id(self) -> str:
         return f"{self.origin}:{self.id}" if self.origin else self.id
 
+    def digest(self, *scope: str) -> str:
+        """What binds progress to this very message, so that it can never pass for another's."""
+        return derived_id(*scope, self.payload or self.body or b"")
+
 
 class Outcome(StrEnum):
     ACKED = "acked"
@@ -117,114 +96,15 @@ class Outcome(StrEnum):
     DEAD_LETTERED = "dead_lettered"
     SKIPPED = "skipped"
     LOGGED = "logged"
-    HELD = "held"  # not run, or cut off: it goes back as it came
+    HELD = "held"  # a stop or a deadline came first, so it is handed back, and has used no attempt
 
 
 # The outcomes after which a message may be acknowledged.
 DONE = frozenset({Outcome.ACKED, Outcome.DEAD_LETTERED, Outcome.SKIPPED, Outcome.LOGGED})
 
 
-class HandlerResult(msgspec.Struct, frozen=True):
-    """What one call of a handler came to."""
-
-    handler: str
-    error: Exception | None = None
-    emitted: tuple[Event, ...] = ()
-    was_deduped: bool = False  # it was skipped, since it had succeeded before
-
-
-class FailureDetail(msgspec.Struct, frozen=True):
-    handler: str
-    error_type: str
-    message: str
-
-
-class DeadLetter(msgspec.Struct, frozen=True, kw_only=True):
-    """A dead letter of ours, of eventsource-py or of the platform. What it omits is empty."""
-
-    event_id: str
-    event_type: str
-    position: str  # tells apart several dead letters of one event
-    failed_at: datetime | None
-    attempts: int | None
-    error_type: str
-    error_message: str
-    failures: tuple[FailureDetail, ...]
-    group: str
-    body: bytes
-    headers: Mapping[str, str]  # with the broker's own dead-letter fields
-    not_replayable: str | None = None  # the reason
-    receipt: Any = None
-
-    @property
-    def handlers(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(failure.handler for failure in self.failures))
-
-
-class Cause(msgspec.Struct, frozen=True, kw_only=True):
-    """Why a message is dead-lettered, small enough for any broker's headers."""
-
-    reason: str
-    error_type: str
-    message: str
-    failures: tuple[FailureDetail, ...]
-    attempts: int
-    event_id: str
-    event_type: str
-    timestamp: str
-
-    @classmethod
-    def of(cls, failures: list[Failure], attempts: int, event_id: str, event_type: str) -> Cause:
-        error = failures[0][1] if len(failures) == 1 else HandlerDispatchError(failures)
-        if isinstance(error, DeserializationError):
-            reason = "deserialization_error"
-        else:
-            reason = "permanent_error" if is_permanent(error) else "max_retries_exceeded"
-        listed = failures[:_LISTED_FAILURES]
-        return cls(
-            reason=reason,
-            error_type=clip(type(error).__name__, 100),
-            message=clip(message_of(error), _MESSAGE_BYTES),
-            failures=details(listed, min(_FAILURES_BYTES // len(listed), _MESSAGE_BYTES)),
-            attempts=attempts,
-            event_id=clip(event_id, 500),
-            event_type=clip(event_type, 200),
-            timestamp=datetime.now(UTC).isoformat(),
-        )
-
-    def brief(self) -> Cause:
-        """For a message that leaves almost no room under its broker's size limit."""
-        return msgspec.structs.replace(self, message=clip(self.message, 60), failures=())
-
-    def letter_of(self, delivery: Delivery, group: str) -> DeadLetter:
-        """As it was written. Only the broker knows its position."""
-        return DeadLetter(
-            event_id=self.event_id,
-            event_type=self.event_type,
-            position="",
-            failed_at=datetime.fromisoformat(self.timestamp),
-            attempts=self.attempts,
-            error_type=self.error_type,
-            error_message=self.message,
-            failures=self.failures,
-            group=group,
-            body=delivery.body or b"",
-            headers=delivery.headers,
-        )
-
-    def failures_json(self) -> str:
-        return msgspec.json.encode(self.failures).decode()
-
-
-def details(failures: list[Failure], limit: int = _MESSAGE_BYTES) -> tuple[FailureDetail, ...]:
-    return tuple(
-        FailureDetail(clip(name, 100), clip(type(e).__name__, 100), clip(message_of(e), limit))
-        for name, e in failures
-    )
-
-
 class Verdict(msgspec.Struct, eq=False):
-    """What the engine decided after one attempt."""
+    """What has become of a message, since it arrived or since its last verdict."""
 
     outcome: Outcome
     delivery: Delivery
@@ -232,19 +112,24 @@ class Verdict(msgspec.Struct, eq=False):
     event_id: str
     attempt: int
     handlers: tuple[Handler, ...]
-    failures: list[Failure]
     emitted: tuple[Event, ...] = ()
-    deduped: tuple[str, ...] = ()  # handlers skipped because they had succeeded before
-    delay: float = 0.0  # until the retry
-    is_in_place: bool = False  # the retry is the engine's own: the delivery stays in hand
+    deduped: tuple[str, ...] = ()  # handlers that `dedupe` has skipped
+    done_before: tuple[str, ...] = ()  # handlers that had succeeded by an earlier verdict
+    unfinished: tuple[str, ...] = ()  # handlers that have neither succeeded nor given up
+    failures: Sequence[Failure] = ()  # the last error of each call that has not succeeded
+    new_failures: Sequence[Failure] = ()  # those of them that no earlier verdict had
+    delay: float = 0.0  # until the message is wanted again
     is_timed: bool = False  # `delay` is the policy's or the handler's wish, and should be kept to
+    is_in_place: bool = False  # the delivery stays in hand, and gets another verdict
+    is_only_a_wait: bool = False  # it was postponed, and no handler has failed or emitted
+    holds_key: bool = False  # it must come back before the later messages of its key
+    progress: Progress | None = None  # to be kept for its next delivery, unless nothing has changed
     cause: Cause | None = None
 
     @property
-    def is_only_a_wait(self) -> bool:
-        """It was postponed with nothing to show: no handler has failed or emitted."""
-        is_quiet = not self.emitted and all(isinstance(e, NotYetError) for _, e in self.failures)
-        return self.outcome is Outcome.POSTPONED and is_quiet
+    def goes_back(self) -> bool:
+        """Whether the source is to deliver it again after `delay`."""
+        return self.outcome in (Outcome.RETRY, Outcome.POSTPONED) and not self.is_in_place
 
 
 class Readings(msgspec.Struct, frozen=True):
@@ -254,6 +139,7 @@ class Readings(msgspec.Struct, frozen=True):
     in_hand: int
     backlog: int | None
     down: Mapping[str, bool]  # by handler
+    paused_by: str | None  # the handler whose calls fill the hand, so that nothing is fetched
 
 
 Publish = Callable[[Sequence[Outgoing]], Awaitable[None]]
@@ -272,7 +158,7 @@ def raise_unless_done(verdicts: Sequence[Verdict]) -> None:
         failures = [
             (name, UnfinishedError(f"the deadline came before {one_line(v.event_id)} was handled"))
             for v in undone
-            for name in [each.name for each in v.handlers] or [NO_HANDLER]
+            for name in v.unfinished or [NO_HANDLER]
         ]
     if failures:
         raise HandlerDispatchError(failures)

@@ -1,90 +1,102 @@
-"""Time handlers out, and keep track of stragglers: calls that were given up on but still run."""
+"""Time handlers out, and keep track of hung runs: those that were given up on but go on."""
 
 from __future__ import annotations
 
 import asyncio
-import logging
 import math
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
-from ..app.errors import NoThreadsError
-from .calls import Call
+import msgspec
+
+from .call import Call
+from .decide import Reason, Result
+from .execution import Execution
 from .tasks import Tasks
-
-log = logging.getLogger("eventsource_fn")
 
 # How long a cancelled handler gets for its `finally` blocks, such as a rollback.
 CLEANUP_SECONDS = 3.0
 STACK_SECONDS = 60.0
 
-# A straggler is waited for ten times as long as it had run, within these bounds.
+# A hung run is waited for ten times as long as it had run, within these bounds.
 _LEAST_PATIENCE, _MOST_PATIENCE = 3.0, 60.0
 
 
+class Hung(msgspec.Struct):
+    lines: set[Hashable]  # the keys that it keeps, each with its lane
+    event_ids: set[str]
+    patience: float
+    awaited_since: float = 0.0
+
+    @property
+    def overdue(self) -> float:
+        """0 while it is still waited for. That starts when a call first has to wait, and not
+        before, since a function may have been frozen in between.
+        """
+        self.awaited_since = self.awaited_since or time.monotonic()
+        return max(time.monotonic() - self.awaited_since - self.patience, 0)
+
+
 class Watchdog:
-    def __init__(self, concurrency: int, tasks: Tasks) -> None:
+    def __init__(
+        self,
+        tasks: Tasks,
+        on_abandoned: Callable[[Execution, Result], None],
+        on_hung: Callable[[str, int], None],
+    ) -> None:
+        """`on_hung` hears by how much a handler's number of hung runs has changed."""
         self._tasks = tasks
-        self._most_stragglers = max(2 * concurrency, 8)
-        self.stragglers: dict[Call, float] = {}  # and how long each is waited for
-        self._timed: dict[Call, float] = {}  # and when each is next looked at
-        # One timer serves all calls: nearly all finish in time, and a timer each is slow.
+        self._on_abandoned, self._on_hung = on_abandoned, on_hung
+        self.hung: dict[Execution, Hung] = {}
+        self._timed: dict[Execution, float] = {}  # and when each is next looked at
+        # One timer serves all runs: nearly all finish in time, and a timer each is slow.
         self._timer: asyncio.TimerHandle | None = None
         self._next_check = math.inf
 
-    def watch(self, call: Call, ends: float) -> None:
-        call.ends = ends
-        self._timed[call] = moment = min(ends, call.started + STACK_SECONDS)
+    def watch(self, execution: Execution, ends: float) -> None:
+        execution.ends = ends
+        self._timed[execution] = moment = min(ends, execution.started + STACK_SECONDS)
         if moment < self._next_check:
             self._check_at(moment)
 
-    def unwatch(self, call: Call) -> None:
-        self._timed.pop(call, None)
+    def unwatch(self, execution: Execution) -> None:
+        self._timed.pop(execution, None)
 
-    def interrupt(self, call: Call) -> None:
-        """Cancel the call. Its thread, or a task that ignores this, makes it a straggler."""
+    def interrupt(self, execution: Execution) -> None:
+        """Cancel it. It counts as hung until its task and its thread have ended."""
         # Only once: a second cancellation would abort the rollback that the first has started.
-        if call.task and call not in self.stragglers:
-            call.task.cancel()
-            patience = min(
-                max(10 * (time.monotonic() - call.started), _LEAST_PATIENCE), _MOST_PATIENCE
-            )
-            self.stragglers[call] = patience
+        if not execution.task or execution in self.hung:
+            return
+        execution.task.cancel()
+        calls, ran_for = execution.calls, time.monotonic() - execution.started
+        self.hung[execution] = Hung(
+            {call.turn.line for call in calls if call.turn},
+            {call.message.events[call.place].event_id for call in calls},
+            min(max(10 * ran_for, _LEAST_PATIENCE), _MOST_PATIENCE),
+        )
+        self._on_hung(execution.handler.name, 1)
+        execution.when_over(lambda: self._forget(execution))
 
-    def straggler_ahead_of(self, key: Hashable | None, event_id: str) -> Call | None:
-        """One that a message must wait for: it has the message's key, or the last free thread."""
-        if not self.stragglers:
-            return None
-        self.stragglers = {call: t for call, t in self.stragglers.items() if call.is_running}
-        if len(self.stragglers) >= self._most_stragglers:
-            newest = next(reversed(self.stragglers))
-            names = ", ".join(sorted({call.handler.name for call in self.stragglers}))
-            if not newest.awaited_since:
-                log.warning("nothing starts until one of the timed-out calls of %s returns", names)
-            if self.overdue_by(newest):
-                raise NoThreadsError(
-                    f"{len(self.stragglers)} calls of {names} ran out of time and have not "
-                    "returned, and only a new process can free their threads"
-                )
-            return newest
-        for call in self.stragglers:
-            # Its dedupe claim would keep a retry of the same event waiting for ever.
-            holds_claim = call.handler.dedupe and call.decoded.event_id == event_id
-            if (key is not None and call.key == key) or (holds_claim and self.overdue_by(call)):
-                return call
+    def obstacle_for(self, call: Call) -> Result | None:
+        """A hung run keeps its keys, and its dedupe claims."""
+        event_id = call.message.events[call.place].event_id
+        for execution, hung in self.hung.items():
+            name, is_own = execution.handler.name, event_id in hung.event_ids
+            has_key = call.turn and call.turn.line in hung.lines
+            has_claim = is_own and name == call.handler.name and call.handler.dedupe
+            # Its siblings run beside it, as they would if it had not hung.
+            if is_own and name != call.handler.name:
+                continue
+            if (has_key or has_claim) and execution.is_running:
+                error = TimeoutError(f"{name} ran out of time on this key, and has not returned")
+                reason = Reason.OWN_THREAD if is_own else Reason.HUNG_KEY
+                return Result(error, reason, overdue=hung.overdue)
         return None
 
-    def overdue_by(self, straggler: Call) -> float:
-        """0 while it is still waited for. That starts when a message first has to wait, and not
-        before, since a function may have been frozen in between.
-        """
-        straggler.awaited_since = straggler.awaited_since or time.monotonic()
-        return max(time.monotonic() - straggler.awaited_since - self.stragglers[straggler], 0)
-
-    @property
-    def is_out_of_threads(self) -> bool:
-        """Safe to call from another thread."""
-        return sum(call.is_running for call in list(self.stragglers)) >= self._most_stragglers
+    def is_overdue(self, handler: str) -> bool:
+        """Whether even its latest hung run has been waited for long enough."""
+        own = [hung for it, hung in self.hung.items() if it.handler.name == handler]
+        return bool(own and own[-1].overdue)
 
     def handler_of(self, task: object) -> str | None:
         """Safe to call from another thread."""
@@ -92,6 +104,10 @@ class Watchdog:
 
     def close(self) -> None:
         self._check_at(math.inf)
+
+    def _forget(self, execution: Execution) -> None:
+        del self.hung[execution]
+        self._on_hung(execution.handler.name, -1)
 
     def _check_at(self, moment: float) -> None:
         if self._timer:
@@ -103,17 +119,16 @@ class Watchdog:
 
     def _check(self) -> None:
         now = time.monotonic()
-        for call in [call for call, ends in self._timed.items() if ends <= now]:
-            if call.has_timed_out:  # It has ignored the cancellation, so go on without it.
-                self.unwatch(call)
-                if call.on_result:
-                    call.on_result(call, call.failed(call.timeout_error()))
-            elif now < call.ends:
-                self._timed[call] = call.ends
-                if not call.handler.schedule:  # A job may well take hours.
-                    call.log_stack()
+        for execution in [each for each, ends in self._timed.items() if ends <= now]:
+            if execution.has_timed_out:  # It has ignored the cancellation, so go on without it.
+                self.unwatch(execution)
+                self._on_abandoned(execution, Result(execution.failed(execution.timeout_error())))
+            elif now < execution.ends:
+                self._timed[execution] = execution.ends
+                if not execution.handler.schedule:  # A job may well take hours.
+                    execution.log_stack()
             else:
-                call.has_timed_out = True
-                self._timed[call] = now + CLEANUP_SECONDS
-                self.interrupt(call)
+                execution.has_timed_out = True
+                self._timed[execution] = now + CLEANUP_SECONDS
+                self.interrupt(execution)
         self._check_at(min(self._timed.values(), default=math.inf))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
 import math
 import os
@@ -10,26 +11,34 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from msgspec.structs import replace
-
 from .. import brokers
 from ..app.application import App, manifest_of
 from ..app.errors import ConfigurationError
+from ..app.manifest import Manifest
 from ..app.text import describe, one_line
 from ..app.variables import DEAD_LETTERS, LOG_FORMAT, TIMEOUT, default_emit_to, warn_of_unknown
 from ..brokers.port import DeadLetterWriter
 from ..brokers.publisher import Publisher, outlet_of
-from ..engine.decide import Rules
-from ..engine.dedupe import DedupeStore
 from ..engine.intake import Intake, Outlets
+from ..engine.letters import Cause
+from ..engine.progress import Progress
 from ..engine.threads import ThreadCall
-from ..engine.values import Cause, Delivery, Publish, Source, Verdict, WriteDeadLetter
+from ..engine.values import DONE, Delivery, Outcome, Publish, Source, Verdict, WriteDeadLetter
 from ..stores import open_store
+from ..stores.port import Store
+from ..stores.progress import StoredProgress
 from .service import Service
 
 log = logging.getLogger("eventsource_fn")
 
 _LONGEST_FLUSH = 2.0
+
+# Tells of each message whether the platform will deliver it again, given these verdicts.
+Redelivered = Callable[[list[Verdict]], list[bool]]
+
+
+def all_unless_done(verdicts: list[Verdict]) -> list[bool]:
+    return [any(verdict.outcome not in DONE for verdict in verdicts)] * len(verdicts)
 
 
 class Host:
@@ -47,12 +56,13 @@ class Host:
         self.timeout = _seconds(os.environ[TIMEOUT]) if os.environ.get(TIMEOUT) else timeout
         emit_to = emit_to or default_emit_to()
         self._publisher = Publisher(emit_to) if emit_to else None
-        # `run-local --template` and `invoke` replace some of these five.
+        # `run-local --template` and `invoke` replace some of these six.
         self.outage_limit: float | None = None
         self.report: Callable[[Verdict], object] | None = None
         self.publish: Publish | None = outlet_of(self._publisher) if self._publisher else None
         self.dead_letter: WriteDeadLetter | None = None
-        self.store: DedupeStore | None = None
+        self.open_store: Callable[[Manifest], Store | None] = open_store
+        self.keeps_progress = True
         if url := os.environ.get(DEAD_LETTERS):
             self._dlq_settings = brokers.settings_for(url, group=app.name)
             brokers.check_sender(self._dlq_settings, for_dead_letters=True)
@@ -72,11 +82,11 @@ class Host:
         """A function that is not healthy gets no event, so this also starts it again."""
         if self._service is None:  # Its server does not run ASGI's lifespan.
             await self._start_again()
-        service = self._service
-        assert service
+        if (service := self._service) is None:
+            return False
         if service.manifest is None and (self._restart is None or self._restart.done()):
             self._restart = asyncio.create_task(self._start_again())
-        return service.manifest is not None and not service.watchdog.is_out_of_threads
+        return service.manifest is not None and not service.engine.is_out_of_threads
 
     async def _start_again(self) -> None:
         try:
@@ -87,15 +97,11 @@ class Host:
     async def start(self) -> Service:
         manifest = manifest_of(self.app)
         if self._service is None or self._service.tasks.loop is not asyncio.get_running_loop():
-            self._service = Service(manifest.concurrency)
+            self._service = Service(self.open_store(manifest))
             if self._publisher:
                 self._service.own(self._publisher.close)
         service = self._service
-        if self.store is None and manifest is not service.manifest:
-            self.store = open_store(manifest)
-            if self.store:
-                service.own(self.store.close)
-        await service.start(manifest, self.store)
+        await service.start(manifest)
         return service
 
     async def invoke(
@@ -104,27 +110,30 @@ class Host:
         deliveries: Sequence[Delivery],
         seconds_left: float | None = None,
         platform: object = None,
+        redelivered: Redelivered = all_unless_done,
     ) -> list[Verdict]:
         """Each delivery's verdict, shortly before the platform's deadline at the latest."""
         seconds_left = self.timeout if seconds_left is None else seconds_left
         ends = time.monotonic() + seconds_left
         service = await self.start()
-        manifest = manifest_of(self.app)
-        policy = manifest.policy
-        if self.outage_limit is not None:
-            policy = replace(policy, outage_limit=self.outage_limit)
-        rules = Rules.of(
-            source,
-            policy,
-            is_worker=False,
-            has_dlq=bool(self.dead_letter),
-            keeps_unknown=manifest.keeps_unknown,
-        )
-        outlets = Outlets(report=self.report, publish=self.publish, dead_letter=self.dead_letter)
         # Handlers that are cut off get most of the margin to clean up; the answer needs the rest.
         margin = min(max(seconds_left / 10, 0.1), 1.0)
-        intake = Intake(rules, outlets, ends - margin, platform)
-        verdicts = await service.run(intake, deliveries, cleanup=margin * 0.75)
+        intake = service.open(
+            source,
+            Outlets(report=self.report, publish=self.publish, dead_letter=self.dead_letter),
+            is_worker=False,
+            outage_limit=self.outage_limit,
+            deadline=ends - margin,
+            platform=platform,
+        )
+        keep = None
+        if not self.keeps_progress:
+            service.progress = None
+        elif service.progress:
+            keep = functools.partial(
+                _keep, service.progress, intake, redelivered, ends - margin / 4
+            )
+        verdicts = await service.run(intake, deliveries, margin * 0.75, keep)
         # The platform may freeze the process as soon as it has its answer.
         if intake.telemetry and (self._hung_flush is None or self._hung_flush.has_returned):
             budget = min(max(ends - time.monotonic(), 0) / 2, _LONGEST_FLUSH)
@@ -136,7 +145,7 @@ class Host:
         return verdicts
 
     async def close(self) -> None:
-        service, self._service, self._dlq, self.store = self._service, None, None, None
+        service, self._service, self._dlq = self._service, None, None
         if self._restart:
             self._restart.cancel()
         if service:
@@ -149,6 +158,31 @@ class Host:
             if self._service:
                 self._service.own(self._dlq.close)
         await self._dlq.dead_letter(delivery, cause)
+
+
+async def _keep(
+    store: StoredProgress,
+    intake: Intake,
+    redelivered: Redelivered,
+    ends: float,
+    verdicts: list[Verdict],
+) -> None:
+    """Write the progress of the messages that come back, and remove that of the others."""
+    writes = []
+    for verdict, comes_back in zip(verdicts, redelivered(verdicts), strict=True):
+        delivery, progress = verdict.delivery, verdict.progress
+        if not comes_back:
+            writes += [store.keep(intake, delivery, None)] if delivery.is_in_store else []
+        elif verdict.outcome in (Outcome.ACKED, Outcome.DEAD_LETTERED):
+            if not delivery.progress.is_done:
+                writes.append(store.keep(intake, delivery, Progress(is_done=True)))
+        elif progress and (progress.is_partly_done or delivery.is_in_store):
+            writes.append(store.keep(intake, delivery, progress))
+    if writes:
+        try:
+            await asyncio.wait_for(asyncio.gather(*writes), min(ends - time.monotonic(), 60))
+        except TimeoutError:
+            log.warning("progress was not stored in time, so handlers may run again")
 
 
 def _seconds(text: str) -> float:

@@ -14,10 +14,9 @@ from ..app.manifest import Manifest
 from ..app.models import own_object
 from ..codec.encoding import Outgoing, encode
 from ..engine import telemetry
-from ..engine.decide import Rules
-from ..engine.dedupe import MemoryStore
-from ..engine.intake import Intake, Outlets
+from ..engine.intake import Outlets
 from ..engine.values import MEMORY, Delivery, Publish, Source, Verdict, raise_unless_done
+from ..stores.memory import MemoryStore
 from .service import Service, overrides, stand_ins
 
 _DIRECT = Source(system="memory", name="direct", retries=False)
@@ -52,26 +51,21 @@ class InProcess:
         async def deliver_here(emitted: Sequence[Outgoing]) -> None:
             # Not awaited: an emitted event may need the key that its cause still holds.
             with _publishing([each.event for each in emitted]) as more:
-                service.submit(intake, more)
+                service.engine.submit(intake, more)
 
         manifest = self._describe()
         # On the shared service, a call from one of its handlers would wait for its own caller's
         # key or slot, and a test's stand-ins for the lifespan would outlast the test.
         is_faked = stand_ins.get() is not None or overrides.get()
-        shared = None if is_faked else self._shared(manifest)
-        service = Service(manifest.concurrency) if shared is None or _in_handler.get() else shared
+        shared = None if is_faked else self._shared()
+        service = Service(self._store) if shared is None or _in_handler.get() else shared
         self._users[service] += 1
         try:
             if shared and shared is not service:
-                await shared.start(manifest, self._store)  # It keeps the lifespans open afterwards.
-            await service.start(manifest, self._store)
-            rules = Rules.of(
-                *(source, manifest.policy),
-                is_worker=False,
-                has_dlq=False,
-                keeps_unknown=manifest.keeps_unknown,
-            )
-            intake = Intake(rules, Outlets(publish=deliver_here if source.shared else publish))
+                await shared.start(manifest)  # It keeps the lifespans open afterwards.
+            await service.start(manifest)
+            outlets = Outlets(publish=deliver_here if source.shared else publish)
+            intake = service.open(source, outlets, is_worker=False)
             intake.context.run(_in_handler.set, True)
             return await service.run(intake, deliveries)
         finally:
@@ -83,12 +77,12 @@ class InProcess:
             del self._users[service]
             await service.close()
 
-    def _shared(self, manifest: Manifest) -> Service:
+    def _shared(self) -> Service:
         loop = asyncio.get_running_loop()
         if loop not in self._services:
             for ended in [each for each in list(self._services) if each.is_closed()]:
                 del self._users[self._services.pop(ended, None)]
-            self._services[loop] = service = Service(manifest.concurrency)
+            self._services[loop] = service = Service(self._store)
             self._users[service] = 1
         return self._services[loop]
 

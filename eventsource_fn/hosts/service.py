@@ -1,16 +1,20 @@
-"""A running app: it owns the lifespans, engine, clients and every task, and fails as one."""
+"""A running app: it owns the lifespans, engine, clients and every task, and fails as one.
+
+A worker, a function and `app.dispatch` each make one, and give it their source and their outlets.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 import math
-import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakSet
+
+from msgspec.structs import replace
 
 from ..app.errors import ServiceError
 from ..app.lifespan import Lifespan
@@ -18,17 +22,16 @@ from ..app.manifest import Manifest
 from ..app.signatures import Function
 from ..app.text import describe
 from ..codec.decoding import Decoder
-from ..engine.attempts import Crew
 from ..engine.clock import Clock
-from ..engine.dedupe import DedupeStore
-from ..engine.intake import Intake
-from ..engine.invoke import Invoker
-from ..engine.lanes import Lanes
-from ..engine.lifecycle import Lifecycle, Parts
-from ..engine.outages import Outages
+from ..engine.decide import Rules
+from ..engine.engine import Engine
+from ..engine.intake import Intake, Outlets
+from ..engine.message import Message
 from ..engine.tasks import Tasks
-from ..engine.values import Delivery, Readings, Verdict
-from ..engine.watchdog import CLEANUP_SECONDS, Watchdog
+from ..engine.values import Delivery, Readings, Source, Verdict
+from ..engine.watchdog import CLEANUP_SECONDS
+from ..stores.port import Store
+from ..stores.progress import StoredProgress
 
 log = logging.getLogger("eventsource_fn")
 
@@ -47,28 +50,26 @@ class Service:
 
     def __init__(
         self,
-        concurrency: int,
+        store: Store | None,
+        *,
         clock: Clock | None = None,
+        hang_limit: float | None = None,
         on_failure: Callable[[], object] = lambda: None,
     ) -> None:
         self.tasks = Tasks(self._fail)
-        self.lanes: Lanes[Lifecycle] = Lanes(concurrency, self.tasks)
-        self.watchdog = Watchdog(concurrency, self.tasks)
-        self._outages = Outages()
-        self._clock = clock or Clock()
-        self._on_failure = on_failure
+        self.engine = Engine(self.tasks, clock or Clock(), hang_limit)
         self.manifest: Manifest | None = None  # of the app, while it is up
+        self.progress: StoredProgress | None = None
         self.backlog: int | None = None  # in the broker, if a worker has asked it
-        self._parts: Parts | None = None
+        self.paused_by: str | None = None  # the handler that keeps a worker from fetching
+        self._store = store
+        self._on_failure = on_failure
         self._intakes: WeakSet[Intake] = WeakSet()
         self._lifespans: dict[Lifespan, None] = {}
         self._clients = AsyncExitStack()
         self._failure: asyncio.Future[None] | None = None  # raises the cause, once that is known
-
-    @property
-    def is_idle(self) -> bool:
-        """Nothing is running or ready to run; retries may be waiting."""
-        return not self.lanes.busy_count
+        if store:
+            self.own(store.close)
 
     @property
     def has_failed(self) -> bool:
@@ -78,15 +79,16 @@ class Service:
         """None unless the app is up. Safe to call from another thread."""
         if not (manifest := self.manifest):
             return None
-        down = {it.name: self._outages.is_failing(it.name) for it in manifest.handlers_and_jobs}
+        names, queues = [it.name for it in manifest.handlers_and_jobs], self.engine.scheduler.queues
+        down = {name: queues[name].health.down_since is not None for name in names}
         in_hand = sum(len(intake.unsettled) for intake in self._live_intakes())
-        return Readings(manifest.name, in_hand, self.backlog, down)
+        return Readings(manifest.name, in_hand, self.backlog, down, self.paused_by)
 
     def own(self, close: Callable[[], Awaitable[object]]) -> None:
         """Have a client closed with the service, before those that were added earlier."""
         self._clients.push_async_callback(close)
 
-    async def start(self, manifest: Manifest, store: DedupeStore | None) -> None:
+    async def start(self, manifest: Manifest) -> None:
         """Does nothing while the app is up. After a failure, it enters the lifespans again."""
         if manifest is self.manifest:
             return
@@ -102,32 +104,73 @@ class Service:
                 self._lifespans[lifespan] = None
                 states[lifespan] = await lifespan.enter(self._lose_lifespan)
         await self.raise_failure()
-        invoker = Invoker(manifest, states, overrides.get() or {}, store, self.watchdog, self.tasks)
-        gates, admission = _waiting_rooms(manifest, self.tasks)
-        crew = Crew(invoker, self.lanes, self.watchdog, self._outages, self.tasks, gates)
-        self._parts = Parts(manifest, decoder, crew, self._clock, admission)
-        self.manifest = manifest
+        fakes = overrides.get() or {}
+        self.engine.start(manifest, decoder, states, fakes, self._store, keeps_rates.get())
+        self.progress = StoredProgress(self._store, manifest) if self._store else None
+        self.manifest = self._started = manifest
 
-    def submit(self, intake: Intake, deliveries: Iterable[Delivery]) -> list[Lifecycle]:
-        assert self._parts, "the service has not started"
+    def open(
+        self,
+        source: Source,
+        outlets: Outlets,
+        *,
+        is_worker: bool,
+        outage_limit: float | None = None,
+        deadline: float = math.inf,
+        platform: object = None,
+    ) -> Intake:
+        """Once it has started. `outage_limit` replaces the app's."""
+        manifest, policy = self._started, self._started.policy
+        rules = Rules.of(
+            source,
+            policy if outage_limit is None else replace(policy, outage_limit=outage_limit),
+            is_worker=is_worker,
+            has_dlq=outlets.dead_letter is not None,
+            keeps_unknown=manifest.keeps_unknown,
+        )
+        intake = Intake(rules, outlets, source.group or manifest.name, deadline, platform)
         self._intakes.add(intake)
         if intake.telemetry:
             intake.telemetry.services.add(self)
-        return [Lifecycle(delivery, intake, self._parts) for delivery in deliveries]
+        return intake
+
+    async def submit(self, intake: Intake, deliveries: Sequence[Delivery]) -> list[Message]:
+        if self.progress and intake.rules.source.retries:
+            await self.progress.recall(intake, deliveries)
+        return self.engine.submit(intake, deliveries)
 
     async def run(
-        self, intake: Intake, deliveries: Iterable[Delivery], cleanup: float = CLEANUP_SECONDS
+        self,
+        intake: Intake,
+        deliveries: Sequence[Delivery],
+        cleanup: float = CLEANUP_SECONDS,
+        afterwards: Callable[[list[Verdict]], Coroutine[Any, Any, None]] | None = None,
     ) -> list[Verdict]:
-        """The last verdict of each delivery, within `cleanup` seconds of the intake's deadline."""
-        messages = self.submit(intake, deliveries)
-        await intake.settle_within(intake.deadline - time.monotonic(), cleanup)
-        await self.raise_failure(intake.deadline - time.monotonic())
-        return [message.verdict for message in messages if message.verdict]
+        """The last verdict of each delivery, within `cleanup` seconds of the intake's deadline.
+
+        `afterwards` gets them too, and runs while the handlers that were cut off clean up.
+        """
+        messages = await self.submit(intake, deliveries)
+        try:
+            await intake.wait(intake.seconds_left)
+        finally:
+            self._cut_off(intake)
+            verdicts = [message.verdict for message in messages if message.verdict]
+            cleaning = _clean_up(intake, cleanup)
+            await (asyncio.gather(cleaning, afterwards(verdicts)) if afterwards else cleaning)
+        await self.raise_failure(intake.seconds_left)
+        return verdicts
 
     async def stop(self, grace: float) -> None:
         """Start nothing more, and give what is running `grace` seconds."""
-        self._hold_all(even_if_running=not grace)
-        await asyncio.gather(*(it.settle_within(grace, CLEANUP_SECONDS) for it in self._intakes))
+        self._stop_all(cuts_off=not grace)
+        intakes = list(self._intakes)
+        try:
+            await asyncio.gather(*(intake.wait(grace) for intake in intakes))
+        finally:
+            for intake in intakes:
+                self._cut_off(intake)
+            await asyncio.gather(*(_clean_up(intake, CLEANUP_SECONDS) for intake in intakes))
 
     async def raise_failure(self, within: float = math.inf) -> None:
         """A dying lifespan raises its cause only once it has exited, which may take too long."""
@@ -144,7 +187,7 @@ class Service:
                 stack.push_async_callback(lifespan.leave, self._lose_lifespan)
             stack.push_async_exit(self._clients)
             await self.stop(0)
-            self.watchdog.close()
+            self.engine.close()
             await self.tasks.close(CLEANUP_SECONDS)
 
     def _live_intakes(self) -> list[Intake]:
@@ -167,23 +210,22 @@ class Service:
 
     def _fail_with(self, failure: asyncio.Future[None]) -> None:
         self._failure = failure
-        self._hold_all(even_if_running=True)
+        self._stop_all(cuts_off=True)
         self._on_failure()
 
-    def _hold_all(self, *, even_if_running: bool) -> None:
-        self.manifest = None
-        if self._parts:
-            self._parts.is_stopping = True
+    def _stop_all(self, *, cuts_off: bool) -> None:
+        self.manifest, self.engine.is_stopping = None, True
         for intake in list(self._intakes):
-            intake.hold_all(even_if_running=even_if_running)
+            self.engine.stop(intake.unsettled.values(), cuts_off=cuts_off)
+
+    def _cut_off(self, intake: Intake) -> None:
+        if intake.unsettled:
+            self.engine.stop(intake.unsettled.values(), cuts_off=True)
+        for hook in intake.hooks:
+            hook.cancel()
 
 
-def _waiting_rooms(manifest: Manifest, tasks: Tasks) -> tuple[dict[str, Any], Any]:
-    """The gates, and the class that takes a message through them and through its batches."""
-    limited = [it for it in manifest.handlers if it.concurrency or it.rate]
-    if not limited and not any(it.batch for it in manifest.handlers):
-        return {}, None
-    from ..engine.admission import Admission
-    from ..engine.gates import Gate
-
-    return {it.name: Gate(it, tasks, keeps_rates.get()) for it in limited}, Admission
+async def _clean_up(intake: Intake, seconds: float) -> None:
+    if intake.cleanups and (await asyncio.wait(intake.cleanups, timeout=seconds))[1]:
+        log.warning("a handler that was cancelled has not ended within %g s", seconds)
+        intake.cleanups.clear()

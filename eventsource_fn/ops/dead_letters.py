@@ -5,18 +5,22 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from datetime import UTC, datetime
 from typing import Self, Unpack
 
+from msgspec.structs import replace
+
 from .. import brokers
 from ..app.errors import ConfigurationError
 from ..app.units import per_second
-from ..engine.values import DeadLetter
+from ..engine.letters import DeadLetter
+from ..engine.progress import LETTER_PROGRESS
 from .selection import Filters, Selection
 
 Progress = Callable[[Sequence[DeadLetter]], object]
+Resend = Callable[[Sequence[DeadLetter]], Awaitable[None]]
 Pages = AsyncGenerator[Sequence[DeadLetter]]
 
 # A scan keeps letters from other readers, and RabbitMQ and SQS take them back after a while.
@@ -84,16 +88,22 @@ class DeadLetters:
         dry_run: bool = False,
         progress: Progress | None = None,
         rate: str | float | None = None,
+        all_handlers: bool = False,
         **filters: Unpack[Filters],
     ) -> int:
         """Deliver them to this group again, and return how many. Those that cannot be, stay.
 
-        `rate` is as "5/s", "100/m" or "1000/h", or a number a second.
+        `rate` is as "5/s", "100/m" or "1000/h", or a number a second. Handlers that have succeeded
+        do not run again, unless `all_handlers` is set.
         """
         selection = _selection(ids, all, filters)
         pace = None if rate is None else per_second(rate)
         pages = self._paced(selection, pace) if pace and not dry_run else self._pages(selection)
-        return await self._remove(pages, dry_run, progress, resend=True)
+
+        async def resend(letters: Sequence[DeadLetter]) -> None:
+            await self._queue.resend(list(map(_afresh, letters)) if all_handlers else letters)
+
+        return await self._remove(pages, dry_run, progress, resend)
 
     async def purge(
         self,
@@ -105,10 +115,10 @@ class DeadLetters:
     ) -> int:
         """Remove them for good, and return how many."""
         pages = self._pages(_selection(ids, all, filters))
-        return await self._remove(pages, dry_run, progress, resend=False)
+        return await self._remove(pages, dry_run, progress, None)
 
     async def _remove(
-        self, pages: Pages, dry_run: bool, progress: Progress | None, resend: bool
+        self, pages: Pages, dry_run: bool, progress: Progress | None, resend: Resend | None
     ) -> int:
         count = 0
         async with aclosing(pages):
@@ -117,7 +127,7 @@ class DeadLetters:
                 if letters and not dry_run:
                     # In this order, being killed in between repeats an event but loses none.
                     if resend:
-                        await self._queue.resend(letters)
+                        await resend(letters)
                     await self._queue.remove(letters)
                 count += len(letters)
                 if progress:
@@ -166,6 +176,11 @@ class DeadLetters:
                     selection = selection.after(len(some))
                     yield some
             met |= ids
+
+
+def _afresh(letter: DeadLetter) -> DeadLetter:
+    headers = {name: value for name, value in letter.headers.items() if name != LETTER_PROGRESS}
+    return replace(letter, headers=headers)
 
 
 def _selection(ids: Sequence[str], everything: bool, filters: Filters) -> Selection:

@@ -9,7 +9,7 @@ from typing import TypedDict
 import msgspec
 
 from ..app.errors import ConfigurationError
-from ..engine.values import DeadLetter
+from ..engine.letters import DeadLetter
 
 
 class Filters(TypedDict, total=False):

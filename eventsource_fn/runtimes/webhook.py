@@ -11,12 +11,15 @@ from urllib.parse import unquote
 import msgspec
 
 from ..app.application import manifest_of
+from ..app.errors import DeserializationError
 from ..app.ids import default_id
 from ..app.text import describe
 from ..brokers.gcp.wire import SYSTEM as PUBSUB
 from ..brokers.gcp.wire import Pushed, last_part
 from ..brokers.letters import whole_number
+from ..codec.content import from_base64
 from ..codec.encoding import TRACE_HEADERS
+from ..engine.progress import LETTER_PROGRESS
 from ..engine.values import DONE, REPLAY_COUNT, REPLAY_GROUP, Delivery, Source
 from ..hosts.function import Host
 
@@ -32,6 +35,7 @@ _KEPT_HEADERS = (
     *("ce-", "x-goog-pubsub-", "x-cloudscheduler", "event_type", "event_id"),
     *("eventtype", "content-type", "content-encoding", *TRACE_HEADERS),
 )
+_REPLAY_ATTRIBUTES = (REPLAY_GROUP, REPLAY_COUNT, LETTER_PROGRESS)
 
 
 class _Push(msgspec.Struct, rename="camel"):
@@ -123,8 +127,12 @@ def _delivery(headers: dict[str, str], body: bytes) -> tuple[str | None, Deliver
         if push.subscription and push.message.message_id:
             pushed, subscription = push.message, push.subscription
             attributes = (pushed.attributes or {}).items()
-            headers = headers | {k: v for k, v in attributes if k in (REPLAY_GROUP, REPLAY_COUNT)}
+            headers = headers | {k: v for k, v in attributes if k in _REPLAY_ATTRIBUTES}
     # Plain HTTP has no id, and a guess from the body would make twins look like duplicates.
     delivery = Delivery(body, message_id or default_id(), headers, max(attempt, 1), receipt=pushed)
     delivery.sent_at = headers.get("x-goog-pubsub-publish-time")
+    delivery.may_be_redelivered = bool(message_id)
+    if pushed:  # The request around it differs from one delivery to the next.
+        with suppress(DeserializationError):
+            delivery.payload = from_base64(pushed.data or "", "message.data") or b"{}"
     return subscription, delivery

@@ -1,4 +1,4 @@
-"""Where `dedupe` keeps its claims and records."""
+"""What is remembered outside the broker: dedupe's claims and records, and progress."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from ..app.manifest import Manifest
 from ..app.variables import DEDUPE_STORE
 from ..brokers import import_with_extra
 from ..brokers.address import Address
-from ..engine.dedupe import STORE_TIMEOUT, DedupeStore, Status
+from ..engine.dedupe import STORE_TIMEOUT, Status
+from .memory import MemoryStore
+from .port import Store
 
 SCHEMES = {
     **dict.fromkeys(
@@ -25,41 +27,67 @@ _FORMS = (
 )
 
 
-def open_store(app: Manifest, url: str | None = None) -> DedupeStore | None:
-    """None if the app needs no store. Raises if it needs one and has none."""
-    if not app.dedupe_handlers:
-        return None
-    url = url or os.environ.get(DEDUPE_STORE)
-    if not url:
+def open_store(app: Manifest, broker: str = "") -> Store | None:
+    """The variable's, or else a broker that is a store too. Raises if `dedupe` has none."""
+    url = os.environ.get(DEDUPE_STORE)
+    if not url and app.dedupe_handlers and Address(broker).scheme in SCHEMES:
+        url = broker
+    if not url and app.dedupe_handlers:
         raise ConfigurationError(
             f"dedupe on {', '.join(app.dedupe_handlers)} needs a store: "
             f"set {DEDUPE_STORE} to {_FORMS}"
         )
-    address = Address(url)
-    if address.scheme not in SCHEMES:
-        raise ConfigurationError(f"{DEDUPE_STORE} must be {_FORMS}, not {address}")
-    module, name, extra = SCHEMES[address.scheme]
-    store: DedupeStore = getattr(import_with_extra(f"{__name__}.{module}", extra), name)(address)
-    return (
-        store if extra == "redis" else _WithTimeouts(store)
-    )  # Redis times each shared round trip.
+    if not url:
+        return None
+    store = _Lazy(Address(url))
+    if not app.dedupe_handlers:
+        return store
+    # Each call will use it, so a missing extra should show now. Redis times its own round trips.
+    real = store.real
+    return real if store.extra == "redis" else store
 
 
-class _WithTimeouts:
-    def __init__(self, store: DedupeStore) -> None:
-        self._store = store
+def stand_in_for_store(app: Manifest) -> Store | None:
+    """For a trial run, which must mark no real event as done, and yet do as the real one would."""
+    return MemoryStore() if app.dedupe_handlers or os.environ.get(DEDUPE_STORE) else None
+
+
+class _Lazy(Store):
+    """Most invocations need no progress, so the client is imported at its first request."""
+
+    def __init__(self, address: Address) -> None:
+        if address.scheme not in SCHEMES:
+            raise ConfigurationError(f"{DEDUPE_STORE} must be {_FORMS}, not {address}")
+        self._address = address
+        self._module, self._class, self.extra = SCHEMES[address.scheme]
+        self._real: Store | None = None
+
+    @property
+    def real(self) -> Store:
+        if self._real is None:
+            module = import_with_extra(f"{__name__}.{self._module}", self.extra)
+            self._real = getattr(module, self._class)(self._address)
+        return self._real
 
     async def claim(self, key: str, token: str, seconds: float) -> Status | str:
         async with asyncio.timeout(STORE_TIMEOUT):
-            return await self._store.claim(key, token, seconds)
+            return await self.real.claim(key, token, seconds)
 
     async def record(self, key: str, seconds: float, fingerprint: str = "") -> None:
         async with asyncio.timeout(STORE_TIMEOUT):
-            await self._store.record(key, seconds, fingerprint)
+            await self.real.record(key, seconds, fingerprint)
 
     async def release(self, key: str, token: str) -> None:
         async with asyncio.timeout(STORE_TIMEOUT):
-            await self._store.release(key, token)
+            await self.real.release(key, token)
+
+    async def read_progress(self, key: str) -> str | None:
+        return await self.real.read_progress(key)
+
+    async def write_progress(self, key: str, text: str | None, seconds: float) -> None:
+        async with asyncio.timeout(3 * STORE_TIMEOUT):  # A stop may write thousands at once.
+            await self.real.write_progress(key, text, seconds)
 
     async def close(self) -> None:
-        await self._store.close()
+        if self._real:
+            await self._real.close()

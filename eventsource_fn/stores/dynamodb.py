@@ -1,18 +1,24 @@
-"""Dedupe records as DynamoDB items: the key `id`, a `holder` and the TTL `expires_at`."""
+"""Dedupe records and progress as DynamoDB items: `id`, a `holder` and the TTL `expires_at`."""
 
 from __future__ import annotations
 
+import asyncio
 import math
 import time
 from typing import Any
 
 from botocore.exceptions import ClientError
 
+from ..app.errors import BrokerError
+from ..app.policy import backoff
 from ..brokers.address import Address
 from ..brokers.aws.client import Client
+from ..brokers.coalescing import Coalescer
 from ..engine.dedupe import Status
 
 _DONE = "done"
+_MOST_READS, _MOST_WRITES = 100, 25  # in one request
+_TRIES = 4
 
 
 class DynamoDBStore:
@@ -20,6 +26,7 @@ class DynamoDBStore:
         self._address = address
         self._client = Client("dynamodb", address)
         self._table = address.location
+        self._reads, self._writes = Coalescer(self._read_all), Coalescer(self._write_all)
 
     async def claim(self, key: str, token: str, seconds: float) -> Status | str:
         # DynamoDB deletes expired items only within days, so the condition checks the time.
@@ -49,8 +56,54 @@ class DynamoDBStore:
             ExpressionAttributeValues={":token": {"S": token}},
         )
 
+    async def read_progress(self, key: str) -> str | None:
+        return await self._reads.submit(key)
+
+    async def write_progress(self, key: str, text: str | None, seconds: float) -> None:
+        if text:
+            item = _item(key, "progress", seconds) | {"progress": {"S": text}}
+            await self._writes.submit((key, {"PutRequest": {"Item": item}}))
+        else:
+            await self._writes.submit((key, {"DeleteRequest": {"Key": {"id": {"S": key}}}}))
+
     async def close(self) -> None:
         self._client.close()
+
+    async def _read_all(self, keys: list[str]) -> list[str | None]:
+        unique = [{"id": {"S": key}} for key in dict.fromkeys(keys)]  # DynamoDB refuses repeats.
+        requests = [
+            {"Keys": unique[at : at + _MOST_READS], "ConsistentRead": True}
+            for at in range(0, len(unique), _MOST_READS)
+        ]
+        items = await self._batches("batch_get_item", "UnprocessedKeys", requests)
+        found = {
+            item["id"]["S"]: item["progress"]["S"]
+            for item in items
+            if float(item["expires_at"]["N"]) > time.time()
+        }
+        return [found.get(key) for key in keys]
+
+    async def _write_all(self, writes: list[tuple[str, dict[str, Any]]]) -> list[None]:
+        unique = list(dict(writes).values())
+        requests = [unique[at : at + _MOST_WRITES] for at in range(0, len(unique), _MOST_WRITES)]
+        await self._batches("batch_write_item", "UnprocessedItems", requests)
+        return [None] * len(writes)
+
+    async def _batches(self, operation: str, left_over: str, requests: list[Any]) -> list[Any]:
+        """The items that were read. A table that is throttled answers only part of a request."""
+        items = []
+        for tries in range(1, _TRIES + 1):
+            calls = (
+                self._client.call(operation, RequestItems={self._table: it}) for it in requests
+            )
+            with self._address.failing_to("keep progress in"):
+                replies = await asyncio.gather(*calls)
+            for reply in replies:
+                items += [it for found in reply.get("Responses", {}).values() for it in found]
+            if not (requests := [it for reply in replies for it in reply[left_over].values()]):
+                return items
+            await asyncio.sleep(backoff(tries) / 2)
+        raise BrokerError(f"{self._address} is throttled")
 
     async def _write(self, operation: str, **parameters: Any) -> dict[str, Any] | None:
         """DynamoDB's answer if the condition did not hold."""

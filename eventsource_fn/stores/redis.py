@@ -1,4 +1,4 @@
-"""Dedupe records as Redis strings that expire."""
+"""Dedupe records and progress as Redis strings that expire."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from typing import Any
 
 from ..brokers.address import Address
 from ..brokers.coalescing import Coalescer
-from ..brokers.redis.client import Script, Server
+from ..brokers.redis.client import Script, Server, replies_of
 from ..engine.dedupe import STORE_TIMEOUT, Status
 
 _Arguments = tuple[tuple[str, str], tuple[str, int]]  # two keys, and a value and its time in ms
+
+_PROGRESS = "eventsource-fn:progress:"
 
 # These two take two keys and two arguments for each event, and return a reply for each.
 _CLAIM = Script("""
@@ -47,6 +49,7 @@ class RedisStore:
         self._server = Server(address)
         self._claims = Coalescer(partial(self._run, _CLAIM, "take a dedupe claim on"))
         self._records = Coalescer(partial(self._run, _RECORD, "write a dedupe record to"))
+        self._progress = Coalescer(self._run_commands)
 
     async def claim(self, key: str, token: str, seconds: float) -> Status | str:
         reply = await self._claims.submit((_names(key), (token, int(seconds * 1000))))
@@ -64,8 +67,24 @@ class RedisStore:
         ):
             await _RELEASE.run(redis, _names(key), token)
 
+    async def read_progress(self, key: str) -> str | None:
+        reply = await self._progress.submit(("GET", f"{_PROGRESS}{key}"))
+        return reply.decode() if reply else None
+
+    async def write_progress(self, key: str, text: str | None, seconds: float) -> None:
+        name = f"{_PROGRESS}{key}"
+        command = ("SET", name, text, "PX", int(seconds * 1000)) if text else ("DEL", name)
+        await self._progress.submit(command)
+
     async def close(self) -> None:
         await self._server.close()
+
+    async def _run_commands(self, commands: list[tuple[object, ...]]) -> list[Any]:
+        async with asyncio.timeout(STORE_TIMEOUT), self._server.using("keep progress on") as redis:
+            pipeline = redis.pipeline(transaction=False)
+            for command in commands:
+                pipeline.execute_command(*command)
+            return await replies_of(pipeline)
 
     async def _run(self, script: Script, action: str, events: list[_Arguments]) -> list[Any]:
         keys, values = zip(*events, strict=True)

@@ -1,7 +1,8 @@
-"""Dedupe on a store whose only condition on a write is the version that was read."""
+"""A store whose only condition on a write is the version that was read."""
 
 from __future__ import annotations
 
+import asyncio
 from abc import ABC, abstractmethod
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from ..brokers.address import Address
 from ..engine.dedupe import Status
 
-Row = dict[str, Any]  # holder, expires_at, and for a record any fingerprint
+Row = dict[str, Any]  # holder, expires_at, and a record's fingerprint or a message's progress
 
 _DONE = "done"
 
@@ -17,6 +18,7 @@ _DONE = "done"
 class VersionedStore(ABC):
     def __init__(self, address: Address) -> None:
         self.address = address
+        self._progress_requests = asyncio.Semaphore(32)  # A batch may have thousands of messages.
 
     async def claim(self, key: str, token: str, seconds: float) -> Status | str:
         with self.address.failing_to("take a dedupe claim on"):
@@ -38,6 +40,22 @@ class VersionedStore(ABC):
         with self.address.failing_to("release a dedupe claim on"):
             if (found := await self.read(key)) and found[0]["holder"] == token:
                 await self.delete(key, found[1])
+
+    async def read_progress(self, key: str) -> str | None:
+        with self.address.failing_to("read progress from"):
+            async with self._progress_requests:
+                found = await self.read(key)
+        return (
+            found[0]["progress"] if found and found[0]["expires_at"] > datetime.now(UTC) else None
+        )
+
+    async def write_progress(self, key: str, text: str | None, seconds: float) -> None:
+        with self.address.failing_to("write progress to"):
+            async with self._progress_requests:
+                if text:
+                    await self.put(key, _row("progress", seconds) | {"progress": text})
+                elif found := await self.read(key):
+                    await self.delete(key, found[1])
 
     @abstractmethod
     async def create(self, key: str, row: Row) -> bool:

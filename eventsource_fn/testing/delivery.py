@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ParamSpec
 
 from msgspec.structs import replace
 
@@ -23,14 +24,18 @@ from ..brokers import EMULATIONS
 from ..brokers.publisher import publish_with
 from ..codec.emitting import Outbox
 from ..codec.encoding import NO_HEADERS, Outgoing
+from ..engine.letters import DeadLetter
 from ..engine.threads import is_in_event_loop
-from ..engine.values import DeadLetter, Publish, Verdict
+from ..engine.values import Publish, Verdict
 from ..hosts import service
 from ..hosts.worker.emulated import EmulatedRunner
 from ..hosts.worker.options import Options
 from ..hosts.worker.runner import Observer
 from ..hosts.worker.scheduler import WallClock
+from ..stores.port import Store
 from .bodies import Body, message_of
+
+P = ParamSpec("P")
 
 FROM_LIFESPAN: Any = object()
 _MOST_FOLLOWED = 10_000
@@ -48,13 +53,13 @@ class Result(Observer):
     dead_letters: list[DeadLetter] = field(default_factory=list)
     response: Any = None  # these two are `invoke`'s
     error: HandlerDispatchError | None = None
+    _store: Store | None = field(default=None, repr=False, compare=False)  # for a redelivery
 
     def attempt(self, verdict: Verdict) -> None:
-        if verdict.is_only_a_wait:
-            return
-        self.outcomes.append(verdict.outcome.value)
-        self.emitted += map(own_object, verdict.emitted)
-        self.failures += verdict.failures
+        if not verdict.is_only_a_wait:
+            self.outcomes.append(verdict.outcome.value)
+            self.emitted += map(own_object, verdict.emitted)
+            self.failures += verdict.failures if verdict.outcome == "held" else verdict.new_failures
 
 
 class _Following(EmulatedRunner):
@@ -76,7 +81,7 @@ class _NeverDue(WallClock):
         await asyncio.Future()
 
 
-def deliver(
+async def deliver_async(
     app: App,
     *bodies: Body,
     state: Any = FROM_LIFESPAN,
@@ -92,37 +97,10 @@ def deliver(
     Emitted events are collected; with `follow`, those that the app handles are delivered in turn.
     Each message gets `headers`, and comes from the stream, queue or topic `source`.
     """
-    if is_in_event_loop():
-        raise RuntimeError("in an async test, use `await deliver_async(...)`")
-    return asyncio.run(
-        deliver_async(
-            app,
-            *bodies,
-            state=state,
-            overrides=overrides,
-            follow=follow,
-            broker=broker,
-            source=source,
-            headers=headers,
-        )
-    )
-
-
-async def deliver_async(
-    app: App,
-    *bodies: Body,
-    state: Any = FROM_LIFESPAN,
-    overrides: Overrides = None,
-    follow: bool = False,
-    broker: str = "redis",
-    source: str = "test",
-    headers: Mapping[str, str] = NO_HEADERS,
-) -> Result:
-    """`deliver`, for async tests."""
     if broker not in EMULATIONS:
         raise ConfigurationError(f"broker must be one of {', '.join(EMULATIONS)}")
     result = Result()
-    options = Options(broker=broker, drain=True, sources=(source,))
+    options = Options(broker=broker, drain=True, source=source)
     runner = (_Following if follow else EmulatedRunner)(
         app, options, result, wall_clock=_NeverDue()
     )
@@ -133,6 +111,19 @@ async def deliver_async(
         raise AssertionError(f"the handlers were still emitting after {_MOST_FOLLOWED:,} events")
     result.dead_letters = runner.emulation.dead_letters
     return result
+
+
+def _blocking(function: Callable[P, Coroutine[Any, Any, Result]]) -> Callable[P, Result]:
+    @functools.wraps(function, assigned=("__module__", "__doc__"))
+    def deliver(*arguments: P.args, **keywords: P.kwargs) -> Result:
+        if is_in_event_loop():
+            raise RuntimeError("in an async test, use `await deliver_async(...)`")
+        return asyncio.run(function(*arguments, **keywords))
+
+    return deliver
+
+
+deliver = _blocking(deliver_async)
 
 
 @contextmanager

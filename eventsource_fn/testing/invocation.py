@@ -6,12 +6,13 @@ from typing import Any
 
 from ..app.application import App
 from ..app.errors import HandlerDispatchError
-from ..engine.dedupe import MemoryStore
+from ..engine.letters import Cause
 from ..engine.threads import is_in_event_loop
-from ..engine.values import Cause, Delivery, publish_nowhere
+from ..engine.values import Delivery, publish_nowhere
 from ..hosts.function import Host
 from ..runtimes import aws
 from ..runtimes.aws.payloads import LambdaContext
+from ..stores.memory import MemoryStore
 from .delivery import FROM_LIFESPAN, Overrides, Result, standing_in
 
 
@@ -22,17 +23,22 @@ def invoke(
     state: Any = FROM_LIFESPAN,
     overrides: Overrides = None,
     timeout: float = 30,
+    after: Result | None = None,
 ) -> Result:
-    """One invocation. What the function returned is in `response`, what it raised in `error`."""
+    """One invocation. What the function returned is in `response`, what it raised in `error`.
+
+    With `after`, it has the store of that earlier invocation, as a redelivery would.
+    """
     if is_in_event_loop():
         raise RuntimeError("call invoke from a plain test, not an async one")
     result, host = Result(), Host(app)
 
     async def keep(delivery: Delivery, cause: Cause) -> None:
-        result.dead_letters.append(cause.letter_of(delivery, app.name))
+        result.dead_letters.append(cause.letter_of(delivery.body, delivery.headers, app.name))
 
     host.report, host.dead_letter = result.attempt, keep
-    host.publish, host.store = publish_nowhere, MemoryStore()
+    result._store = (after and after._store) or MemoryStore()
+    host.publish, host.open_store = publish_nowhere, lambda _: result._store
     with standing_in(app, state, overrides):
         try:
             result.response = aws.handler_for(host)(payload, LambdaContext(timeout))

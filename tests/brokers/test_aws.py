@@ -188,7 +188,7 @@ async def test_queues_that_share_a_dlq_keep_to_their_own_letters():
 
 async def test_a_source_that_fails_costs_the_others_no_message():
     bus, doomed, app = SqsBus("sqs", max_receives=1), SqsBus("sqs"), make_app()
-    async with bus.worker(app, sources=(bus.name, doomed.name)):
+    async with bus.worker(app, source=(bus.name, doomed.name)):
         bus.sqs.delete_queue(QueueUrl=doomed.queue_url)
         await bus.publish(order("e"))
         await until(lambda: app.handled)

@@ -8,7 +8,7 @@ import pytest
 
 from eventsource_fn import App, BrokerError, ConfigurationError, Context, DeadLetters, Publisher
 from eventsource_fn.brokers.rabbitmq import link
-from eventsource_fn.engine.values import Progress
+from eventsource_fn.engine.progress import Progress
 from tests.support import until
 from tests.support.buses import Bus
 from tests.support.orders import Order, Shipped, body, make_app, order
@@ -61,7 +61,7 @@ async def test_a_retry_outlives_a_work_queue_that_refuses_it(bus, trouble):
     name, limit = f"{bus.prefix}-own", {"x-max-length": 1, "x-overflow": "reject-publish"}
     queue = await bus.channel.declare_queue(name, durable=True, arguments=limit)
     app = make_app(retry_delay=1.5, max_retries=1)
-    async with bus.worker(app, order("e", fails=1), sources=(name,)) as log:
+    async with bus.worker(app, order("e", fails=1), source=(name,)) as log:
         await until(lambda: log.verdicts)
     if trouble == "full":
         await bus.channel.default_exchange.publish(aio_pika.Message(body("filler")), name)
@@ -69,7 +69,7 @@ async def test_a_retry_outlives_a_work_queue_that_refuses_it(bus, trouble):
         await queue.delete(if_unused=False, if_empty=False)
     await asyncio.sleep(2)
     await bus.channel.declare_queue(name, durable=True, arguments=limit)
-    async with bus.worker(app, sources=(name,)):
+    async with bus.worker(app, source=(name,)):
         await until(lambda: "e" in app.handled)
 
 
@@ -167,7 +167,7 @@ async def test_consumption_resumes_after_a_restart_in_mid_handler(rabbitmq_serve
 
 async def test_a_missing_source_is_an_error_at_the_start(bus):
     with pytest.raises(BrokerError, match="the queue nowhere does not exist"):
-        await bus.run(make_app(), sources=("nowhere",))
+        await bus.run(make_app(), source=("nowhere",))
 
 
 async def test_a_letter_that_the_broker_wrote_is_listed(bus):
@@ -276,8 +276,8 @@ async def test_a_lifespan_that_fails_uses_up_no_deliveries(bus):
     await fill(bus, name := f"{bus.prefix}-own", QUORUM, (body(f"e-{n}") for n in range(20)))
     for _ in range(8):
         with pytest.raises(ConnectionError):
-            await bus.run(make_app(lifespan=broken), sources=(name,))
-    assert (await bus.run(make_app(), sources=(name,))).outcomes() == ["acked"] * 20
+            await bus.run(make_app(lifespan=broken), source=(name,))
+    assert (await bus.run(make_app(), source=(name,))).outcomes() == ["acked"] * 20
 
 
 @pytest.mark.slow
@@ -295,7 +295,7 @@ async def test_crashes_use_up_no_quorum_queues_delivery_limit(bus, tmp_path):
 async def test_a_stream_queue_is_refused(bus):
     await fill(bus, name := f"{bus.prefix}-stream", {"x-queue-type": "stream"}, [])
     with pytest.raises(ConfigurationError, match="is a stream queue"):
-        await bus.run(make_app(), sources=(name,))
+        await bus.run(make_app(), source=(name,))
 
 
 async def test_a_letter_that_the_broker_took_from_another_queue_is_left_alone(bus):
@@ -385,12 +385,12 @@ async def test_ordered_survives_restarts_on_a_quorum_queue(bus, muted):
         assert not is_down
         handled.append(int(event.event_id))
 
-    async with bus.worker(app, sources=(name,)):
+    async with bus.worker(app, source=(name,)):
         await until(lambda: has_taken_all(bus, name))
     is_down = False
-    async with bus.worker(app, sources=(name,)):
+    async with bus.worker(app, source=(name,)):
         await until(lambda: len(handled) > 20)
-    await bus.run(app, sources=(name,))
+    await bus.run(app, source=(name,))
     for key in range(6):
         assert [n for n in dict.fromkeys(handled) if n % 6 == key] == list(range(key, 300, 6))
 

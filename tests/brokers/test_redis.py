@@ -164,7 +164,7 @@ async def test_existing_streams_and_an_emit_target(bus):
     async def ship(event: Order, ctx: Context):
         ctx.emit(Shipped(order=event.event_id))
 
-    await bus.run(app, sources=(one, two), dlq=dlq, emit_to=f"{bus.url}/1")
+    await bus.run(app, source=(one, two), dlq=dlq, emit_to=f"{bus.url}/1")
     assert [bus.redis.xlen(name) for name in (one, two, dlq)] == [1, 2, 1]
     with redis.Redis.from_url(f"{bus.url}/1") as elsewhere:
         assert elsewhere.xlen(bus.stream) == 2
@@ -204,7 +204,7 @@ async def test_a_source_cannot_be_the_dlq(bus):
 
 async def test_a_sweep_that_fails_on_one_stream_strands_nothing_of_another(bus):
     app, other = make_app(), f"{bus.prefix}-other"
-    runner = bus.runner(app, None, drain=True, sources=(bus.stream, other), pending_idle_ms=500)
+    runner = bus.runner(app, None, drain=True, source=(bus.stream, other), pending_idle_ms=500)
     reclaim = runner.consumer._reclaim
 
     async def then_delete_the_other(*arguments):

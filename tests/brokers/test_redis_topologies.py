@@ -102,7 +102,7 @@ async def test_a_cluster(cluster, ordered):
 
     for source in sources:
         cluster.redis.xadd(source, {"payload": body(source, fails=9)})
-    options = {"sources": sources, "dedupe_store": cluster.url}
+    options = {"source": sources, "dedupe_store": cluster.url}
     await cluster.run(app, order("fine"), **options)
     assert [letter.attempts for letter in await cluster.dead_letters()] == [4] * 3
     async with cluster.dlq() as dlq:
@@ -137,7 +137,7 @@ async def test_a_proxy_that_hides_its_cluster(start):
     call(node, "CLUSTER", "ADDSLOTS", *range(16384))
     await until(lambda: b"cluster_state:ok" in call(node, "CLUSTER", "INFO"))
     call(node, "ACL", "SETUSER", "default", "-cluster")
-    log = await Bus("redis", node.url).run(make_app(), order("e", fails=1), sources=("one", "two"))
+    log = await Bus("redis", node.url).run(make_app(), order("e", fails=1), source=("one", "two"))
     assert log.outcomes() == ["retry", "acked"]
 
 

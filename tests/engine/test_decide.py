@@ -21,7 +21,8 @@ from eventsource_fn.engine.decide import (
     first_attempt,
     is_for_another_group,
 )
-from eventsource_fn.engine.values import MEMORY, Delivery, HandlerResult, Progress, Source
+from eventsource_fn.engine.progress import Progress
+from eventsource_fn.engine.values import MEMORY, Delivery, HandlerResult, Source
 
 QUEUE = Source(system="queue")
 BUS = Source(system="bus", group="orders", shared=True, remembers=True)

@@ -8,9 +8,9 @@ from itertools import pairwise
 import pytest
 
 from eventsource_fn import App, BrokerError, HandlerDispatchError, PermanentError
-from eventsource_fn.engine.dedupe import MemoryStore
 from eventsource_fn.hosts.function import Host
 from eventsource_fn.runtimes.aws import DynamoDBChange, handler_for
+from eventsource_fn.stores.memory import MemoryStore
 from eventsource_fn.testing import deliver, dynamodb_event, lambda_context, sqs_event
 from eventsource_fn.testing.bodies import message_of
 from tests.support import until

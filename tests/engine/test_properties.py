@@ -90,11 +90,11 @@ def test_workers(kind, plan, concurrency, stop_after_ms):
     world, bus, acked = World(plan, concurrency), EmulatedBus(kind), set()
     ack, dead_letter = bus.emulation.ack, bus.emulation.dead_letter
 
-    async def checked_ack(deliveries):
-        for event in (world.events[int(json.loads(each.body)["event_id"])] for each in deliveries):
-            assert world.is_done(event)
-            acked.add(event.event_id)
-        await ack(deliveries)
+    def checked_ack(delivery):
+        event = world.events[int(json.loads(delivery.body)["event_id"])]
+        assert world.is_done(event)
+        acked.add(event.event_id)
+        ack(delivery)
 
     async def recorded_dead_letter(delivery, cause):
         await dead_letter(delivery, cause)

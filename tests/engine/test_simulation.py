@@ -5,6 +5,7 @@ import json
 import random
 import time
 from collections import Counter, defaultdict
+from unittest import mock
 
 import pytest
 
@@ -13,14 +14,14 @@ from eventsource_fn.brokers.port import (
     Consumer,
     CountsCrashes,
     DeadLetterWriter,
-    Redelivers,
     TellsTypes,
 )
 from eventsource_fn.engine.clock import Clock
-from eventsource_fn.engine.dedupe import MemoryStore
+from eventsource_fn.engine.values import DONE
 from eventsource_fn.hosts.worker.emulated import EmulatedRunner
 from eventsource_fn.hosts.worker.options import Options
 from eventsource_fn.hosts.worker.runner import Runner
+from eventsource_fn.stores.memory import MemoryStore
 from eventsource_fn.testing.bodies import message_of
 from tests.support.virtual import virtual
 
@@ -49,7 +50,7 @@ class Link(Consumer, DeadLetterWriter, CountsCrashes, TellsTypes):
 
     def __init__(self, world):
         self.world, self.server, self.is_dead, self.in_hand = world, world.server, False, set()
-        for name in ("source", "capacity", "dlq", "system", "destination"):
+        for name in ("source", "prefetch", "dlq", "system", "destination"):
             setattr(self, name, getattr(self.server, name))
 
     async def connect(self): ...
@@ -71,13 +72,18 @@ class Link(Consumer, DeadLetterWriter, CountsCrashes, TellsTypes):
             self.in_hand.add(id_of(each))
         return deliveries
 
-    async def ack(self, deliveries):
+    def keeps_progress_of(self, verdict):
+        return self.server.keeps_progress_of(verdict)
+
+    async def settle(self, verdicts):
         await asyncio.sleep(0.01)
-        if not self.is_dead:
-            for name in map(id_of, deliveries):
-                assert self.world.is_done(name), f"{name} was acknowledged too early"
+        for verdict in [] if self.is_dead else verdicts:
+            name, waiting = id_of(verdict.delivery), self.server._waiting
+            assert verdict.outcome not in DONE or self.world.is_done(name), f"{name} is not done"
+            await self.server.settle([verdict])
+            if verdict.outcome in DONE or self.server._waiting > waiting:
                 self.in_hand.discard(name)
-            await self.server.ack(deliveries)
+                self.world.crashes[name] = verdict.delivery.crashes
 
     async def dead_letter(self, delivery, cause):
         if self.world.random.random() < 0.2:
@@ -95,14 +101,6 @@ class Link(Consumer, DeadLetterWriter, CountsCrashes, TellsTypes):
             self.is_dead = True
             self.world.marked -= self.world.marked - self.world.killers
             await self.server.close()
-
-
-class DelayingLink(Link, Redelivers):
-    async def redeliver(self, delivery, delay, progress):
-        if not self.is_dead:
-            self.in_hand.discard(id_of(delivery))
-            self.world.crashes[id_of(delivery)] = delivery.crashes
-            await self.server.redeliver(delivery, delay, progress)
 
 
 class World:
@@ -171,7 +169,7 @@ class World:
 
     async def live(self):
         """One life of the worker, which ends with a stop or a crash."""
-        link = (DelayingLink if isinstance(self.server, Redelivers) else Link)(self)
+        link = Link(self)
         died = asyncio.Event()
 
         def crash():
@@ -181,7 +179,8 @@ class World:
                 self.happened["crashes"] += 1
                 died.set()
 
-        runner = Runner(self.make_app(link, crash), self.options, consumer=link, store=self.store)
+        with mock.patch.object(Runner, "_open_store", lambda _: self.store):
+            runner = Runner(self.make_app(link, crash), self.options, consumer=link)
         running, self.is_alone = asyncio.create_task(runner.run()), False
         waits = [running, waiting := asyncio.create_task(died.wait())]
         await asyncio.wait(waits, timeout=self.random.uniform(2, 15), return_when="FIRST_COMPLETED")

@@ -12,6 +12,7 @@ from eventsource_fn.engine import threads, watchdog
 from eventsource_fn.engine.dedupe import Status
 from eventsource_fn.hosts.function import Host
 from eventsource_fn.runtimes.aws import handler_for, lambda_handler
+from eventsource_fn.stores.memory import MemoryStore
 from eventsource_fn.testing import deliver, kinesis_event, lambda_context, sqs_event
 from tests.support import until
 from tests.support.buses import EmulatedBus
@@ -135,12 +136,12 @@ def test_a_claim_held_elsewhere_does_not_repeat_a_sibling_on_a_stream():
     @app.handler(dedupe=True)
     async def send_receipt(event: Order): ...
 
-    class Busy:
+    class Busy(MemoryStore):
         async def claim(self, *_):
             return Status.BUSY
 
     host = Host(app)
-    host.dead_letter, host.store = dead_letter_nowhere, Busy()
+    host.dead_letter, host.open_store = dead_letter_nowhere, lambda _: Busy()
     with pytest.raises(HandlerDispatchError, match="ClaimedElsewhereError"):
         handler_for(host)(kinesis_event(order("e")), lambda_context())
     assert app.runs == [("e", 1)]

@@ -2,15 +2,19 @@
 
 import asyncio
 import json
+import os
 import uuid
 from contextlib import asynccontextmanager
+from unittest import mock
 
 import boto3
 
 from eventsource_fn import App, DeadLetters, brokers
+from eventsource_fn.app.variables import DEDUPE_STORE
 from eventsource_fn.hosts.worker.emulated import EmulatedRunner
 from eventsource_fn.hosts.worker.options import Options
 from eventsource_fn.hosts.worker.runner import Observer, Runner
+from eventsource_fn.stores.memory import MemoryStore
 from eventsource_fn.testing.bodies import message_of
 
 from . import until
@@ -45,8 +49,9 @@ class Bus:
         self.is_ordered = kind in ("kafka", "fifo", "pubsub")
         self.is_shared = kind not in ("sqs", "fifo")
 
-    def runner(self, app, log, **options):
-        return Runner(app, Options(broker=self.url, prefix=self.prefix, **options), log)
+    def runner(self, app, log, dedupe_store=None, **options):
+        with mock.patch.dict(os.environ, {DEDUPE_STORE: dedupe_store} if dedupe_store else {}):
+            return Runner(app, Options(broker=self.url, prefix=self.prefix, **options), log)
 
     async def run(self, app, *bodies, **options):
         """Publish, and work until nothing is left."""
@@ -95,18 +100,21 @@ class Bus:
 
 
 class EmulatedBus(Bus):
-    """Keeps one emulation over several workers, as a server outlives them."""
+    """Keeps one emulation and one store over several workers, as servers outlive them."""
 
     def __init__(self, kind, mutate=lambda emulation: None):
         super().__init__(kind, "sqs" if kind == "fifo" else kind)
         self._sources = ("orders.fifo",) if kind == "fifo" else ()
-        options = Options(broker=self.url, prefix=self.prefix, sources=self._sources)
+        options = Options(broker=self.url, prefix=self.prefix, source=self._sources)
         self.emulation = EmulatedRunner(App("orders"), options).emulation
+        self.store = MemoryStore()
         mutate(self.emulation)
 
     def runner(self, app, log, **options):
-        options = Options(broker=self.url, prefix=self.prefix, sources=self._sources, **options)
-        return EmulatedRunner(app, options, log, emulation=self.emulation)
+        options = Options(broker=self.url, prefix=self.prefix, source=self._sources, **options)
+        runner = EmulatedRunner(app, options, log, emulation=self.emulation)
+        runner._store = runner._store and self.store
+        return runner
 
     async def dead_letters(self, group="orders"):
         return sorted(self.emulation.dead_letters, key=lambda it: it.event_id)

@@ -23,6 +23,7 @@ from .wire import Entry
 _MOST_ENTRIES = 10
 _MOST_BYTES = 250_000  # under SNS's default limit for a batch, the lowest
 _TRIES = 3
+_CONNECTIONS = 128
 
 
 class Client:
@@ -36,6 +37,7 @@ class Client:
         self._address = address
         self._client: Any = None
         self._lock = asyncio.Lock()
+        self._connections = asyncio.Semaphore(_CONNECTIONS)  # Each request takes a thread too.
         self._mergers: dict[tuple[str, ...], Merger[Entry, Entry | None]] = {}
 
     async def meta(self) -> Any:
@@ -47,7 +49,8 @@ class Client:
 
     async def call(self, operation: str, **parameters: Any) -> Any:
         await self.meta()
-        return await in_thread(lambda: getattr(self._client, operation)(**parameters))
+        async with self._connections:
+            return await in_thread(lambda: getattr(self._client, operation)(**parameters))
 
     async def probe(self, operation: str, **parameters: Any) -> Any:
         """None if the role may not ask, as with SAM's policies for sending, which allow no more."""
@@ -132,7 +135,7 @@ class Client:
             config=Config(
                 connect_timeout=CONNECT_TIMEOUT / 2,
                 read_timeout=20,
-                max_pool_connections=50,
+                max_pool_connections=_CONNECTIONS,
                 retries={"mode": "standard", "total_max_attempts": 3},
             ),
         )

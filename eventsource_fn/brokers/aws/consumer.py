@@ -8,8 +8,9 @@ import time
 from collections.abc import Iterable, Sequence
 
 from ...app.errors import ConfigurationError
-from ...engine.values import Delivery, Progress
-from ..port import Consumer, CountsCrashes, Leases, Redelivers, Settings
+from ...engine.values import Delivery, Verdict
+from ..leases import Leases
+from ..port import Consumer, CountsCrashes, Settings, done_among
 from . import wire
 from .crashes import Crashes
 from .sender import SqsSender
@@ -17,7 +18,7 @@ from .sender import SqsSender
 _COUNTS = ("", "NotVisible", "Delayed")
 
 
-class SqsConsumer(SqsSender, Consumer, Redelivers, Leases, CountsCrashes):
+class SqsConsumer(SqsSender, Consumer, CountsCrashes):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         if len({queue.endswith(".fifo") for queue in self.queues}) > 1:
@@ -26,20 +27,21 @@ class SqsConsumer(SqsSender, Consumer, Redelivers, Leases, CountsCrashes):
         self.dlq = None
         # Every message handed back costs it a receive, so few are taken ahead. But a FIFO group
         # comes up to ten at a time, and they all stay in hand while its first one waits.
-        self.capacity = settings.concurrency * (10 if self.source.ordered else 1) + 10
+        self.prefetch = settings.concurrency * (10 if self.source.ordered else 1) + 10
         self._dlqs: dict[str, str] = {}
-        self._lease = math.ceil(settings.pending_idle_ms / 1000)
-        self._held: dict[Delivery, None] = {}
+        self._lease_seconds = math.ceil(settings.pending_idle_ms / 1000)
+        self._leases = Leases()
         self._visibility_lock = asyncio.Lock()
         self._is_busy = True
-        self._lease_timer: asyncio.TimerHandle | None = None
         self._crashes = Crashes(self)
         self._set_apart: Delivery | None = None
 
     async def subscribe(self) -> None:
         for queue in self.queues:
             attributes = await self.attributes_of(queue)
-            self._lease = min(self._lease, int(attributes["VisibilityTimeout"]) or self._lease)
+            self._lease_seconds = min(
+                self._lease_seconds, int(attributes["VisibilityTimeout"]) or self._lease_seconds
+            )
             dlq = self.settings.dlq or attributes["RedrivePolicy"].get("deadLetterTargetArn")
             if not dlq:
                 raise ConfigurationError(
@@ -49,14 +51,14 @@ class SqsConsumer(SqsSender, Consumer, Redelivers, Leases, CountsCrashes):
             await self.url_of(dlq)
             self._dlqs[queue] = dlq
         self.dlq = wire.name_of(self._dlqs[self.destination])
-        self.renew_every = self._lease / 3
+        self.extend_every = self._lease_seconds / 3
 
     async def fetch(self, limit: int) -> list[Delivery]:
         if not limit:
             return []
         # Waiting on an empty queue would hold up a busy one.
         wait = 0 if self._is_busy and len(self.queues) > 1 else 1
-        receives = (self.receive(queue, limit, self._lease, wait) for queue in self.queues)
+        receives = (self.receive(queue, limit, self._lease_seconds, wait) for queue in self.queues)
         results = await asyncio.gather(*receives, return_exceptions=True)
         deliveries = [
             wire.delivery_of(queue, message)
@@ -67,16 +69,19 @@ class SqsConsumer(SqsSender, Consumer, Redelivers, Leases, CountsCrashes):
         # What one queue has handed over has cost a receive, so another's error must not drop it.
         if not deliveries and (errors := [it for it in results if isinstance(it, BaseException)]):
             raise errors[0]
-        self._held.update(dict.fromkeys(deliveries))
+        self._leases.add(deliveries)
         self._is_busy = bool(deliveries)
-        await self._crashes.count([it for it in deliveries if it.attempt > 1], self._lease)
+        await self._crashes.count([it for it in deliveries if it.attempt > 1], self._lease_seconds)
         return deliveries
 
-    async def ack(self, deliveries: Sequence[Delivery]) -> None:
-        await asyncio.gather(*(self.delete(*each) for each in self._handles(deliveries)))
-        for delivery in deliveries:
-            self._held.pop(delivery, None)
-        await self._crashes.unmark(deliveries)
+    async def settle(self, verdicts: Sequence[Verdict]) -> None:
+        if done := done_among(verdicts):
+            await asyncio.gather(*(self.delete(*each) for each in self._handles(done)))
+            self._leases.remove(done)
+            await self._crashes.unmark(done)
+        for verdict in verdicts:
+            if verdict.goes_back:
+                await self._show_later(verdict.delivery, math.ceil(verdict.delay))
 
     async def mark_alone(self, delivery: Delivery, is_alone: bool) -> None:
         self._set_apart = None
@@ -86,28 +91,17 @@ class SqsConsumer(SqsSender, Consumer, Redelivers, Leases, CountsCrashes):
         if not self._crashes.can_mark:
             # If it crashes now, it comes back after the others, and costs them no more receives.
             self._set_apart = delivery
-            await self.renew()
+            await self.extend()
 
-    async def redeliver(self, delivery: Delivery, delay: float, progress: Progress) -> None:
-        self._held.pop(delivery, None)
-        self._crashes.expect_back(delivery)
-        async with self._visibility_lock:
-            pass  # A renewal that is under way would overwrite the backoff.
-        await self.hide(delivery.receipt.queue, [delivery.receipt.handle], math.ceil(delay))
-
-    async def renew(self) -> None:
+    async def extend(self) -> None:
         asked_at = time.monotonic()
-        await self._hide_held(self._lease)
+        await self._hide_all(self._lease_seconds)
         await self._crashes.unmark(())
         if self.source.ordered:
-            if self._lease_timer:
-                self._lease_timer.cancel()
-            # By our own clock: a worker that is cut off never hears that another has its groups.
-            left = asked_at + self._lease - time.monotonic()
-            self._lease_timer = asyncio.get_running_loop().call_later(left, self._give_way)
+            self._leases.expire_at(asked_at + self._lease_seconds)
         if self._set_apart:
             receipt = self._set_apart.receipt
-            await self.hide(receipt.queue, [receipt.handle], min(4 * self._lease, 43_000))
+            await self.hide(receipt.queue, [receipt.handle], min(4 * self._lease_seconds, 43_000))
 
     async def is_drained(self) -> bool:
         for queue in self.queues:
@@ -117,25 +111,28 @@ class SqsConsumer(SqsSender, Consumer, Redelivers, Leases, CountsCrashes):
         return True
 
     async def close(self) -> None:
-        if self._lease_timer:
-            self._lease_timer.cancel()
+        self._leases.close()
         try:
-            await self._crashes.unmark([it for it in self._held if not it.crashed_alone])
-            await self._hide_held(0)
+            await self._crashes.unmark([it for it in self._leases if not it.crashed_alone])
+            await self._hide_all(0)
         finally:
             await super().close()
 
     def dlq_for(self, delivery: Delivery) -> str:
         return self._dlqs[delivery.receipt.queue]
 
-    def _give_way(self) -> None:
-        for delivery in self._held:
-            delivery.revoked = True
-        self._held.clear()
-
-    async def _hide_held(self, seconds: int) -> None:
+    async def _show_later(self, delivery: Delivery, seconds: int) -> None:
+        self._leases.remove([delivery])
+        self._crashes.expect_back(delivery)
         async with self._visibility_lock:
-            await asyncio.gather(*(self.hide(*each, seconds) for each in self._handles(self._held)))
+            pass  # An extension that is under way would overwrite the backoff.
+        await self.hide(delivery.receipt.queue, [delivery.receipt.handle], seconds)
+
+    async def _hide_all(self, seconds: int) -> None:
+        async with self._visibility_lock:
+            await asyncio.gather(
+                *(self.hide(*each, seconds) for each in self._handles(self._leases))
+            )
 
     def _handles(self, deliveries: Iterable[Delivery]) -> list[tuple[str, list[str]]]:
         return [

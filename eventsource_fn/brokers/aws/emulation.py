@@ -10,13 +10,15 @@ from msgspec.structs import replace
 
 from ...codec.encoding import Message
 from ...engine.clock import FastForward
-from ...engine.values import Cause, Delivery, Progress
+from ...engine.letters import Cause
+from ...engine.progress import NO_PROGRESS
+from ...engine.values import Delivery, Verdict
 from ..emulation import Emulation
-from ..port import DeadLetterWriter, Redelivers, Settings
+from ..port import DeadLetterWriter, Settings
 from . import wire
 
 
-class SqsEmulation(Emulation, DeadLetterWriter, Redelivers):
+class SqsEmulation(Emulation, DeadLetterWriter):
     system = "aws_sqs"
 
     def __init__(self, settings: Settings, clock: FastForward) -> None:
@@ -31,10 +33,11 @@ class SqsEmulation(Emulation, DeadLetterWriter, Redelivers):
             stored = _stored(wire.entry_of(message, self.source.ordered))
             self.ready.append(wire.delivery_of(self.destination, stored))
 
-    async def redeliver(self, delivery: Delivery, delay: float, progress: Progress) -> None:
-        self.return_later(
-            delivery, replace(delivery, attempt=delivery.attempt + 1), math.ceil(delay)
-        )
+    def take_back(self, verdict: Verdict) -> None:
+        if verdict.goes_back:
+            again = replace(verdict.delivery, attempt=verdict.delivery.attempt + 1)
+            again.progress, again.is_in_store = NO_PROGRESS, False
+            self.return_later(verdict, again, math.ceil(verdict.delay))
 
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
         entries = wire.dead_letter_entries(

@@ -13,7 +13,8 @@ from botocore.exceptions import ClientError
 
 from ...app.errors import BrokerError
 from ...codec.encoding import Message
-from ...engine.values import Cause, Delivery
+from ...engine.letters import Cause
+from ...engine.values import Delivery
 from ..port import DeadLetterWriter, Sender, Settings
 from . import wire
 from .client import Client, chunks

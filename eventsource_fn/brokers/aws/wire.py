@@ -16,8 +16,9 @@ from msgspec.structs import replace
 from ...app.ids import derived_id
 from ...app.text import printable
 from ...codec.encoding import DOMAIN_HEADERS, PARTITION_KEY, TRACE_HEADERS, Message
-from ...engine.values import REPLAY_COUNT, Cause, DeadLetter, Delivery, Source
-from ..letters import as_text, cause_fields, read_letter, whole_number
+from ...engine.letters import Cause, DeadLetter
+from ...engine.values import REPLAY_COUNT, Delivery, Source
+from ..letters import as_text, cause_fields, progress_field, read_letter, whole_number
 
 Entry = dict[str, Any]
 Attributes = dict[str, dict[str, Any]]
@@ -151,7 +152,7 @@ def replay_entry(letter: DeadLetter, is_fifo: bool) -> Entry:
     ranked = sorted(original.items(), key=lambda item: item[0] not in _SENT_HEADERS)
     is_named = letter.event_id.encode() in letter.body
     attributes = dict(ranked) | wanted if is_named else wanted | dict(ranked)
-    attributes |= _attributes({REPLAY_COUNT: "1"})  # Last, so that it displaces none.
+    attributes |= _attributes({**progress_field(letter), REPLAY_COUNT: "1"})  # These displace none.
     return {
         "MessageBody": letter.body.decode(),
         "MessageAttributes": dict(list(attributes.items())[:_MOST_ATTRIBUTES]),

@@ -10,8 +10,9 @@ from datetime import datetime
 import msgspec
 from msgspec.structs import replace
 
-from ...engine.values import REPLAY_COUNT, Cause, DeadLetter, Delivery
-from ..letters import cause_fields, read_letter
+from ...engine.letters import Cause, DeadLetter
+from ...engine.values import REPLAY_COUNT, Delivery
+from ..letters import cause_fields, progress_field, read_letter
 
 MOST_BYTES = 64 * 1024
 
@@ -61,10 +62,13 @@ def letter_of(text: str, position: str, written_at: datetime | None) -> DeadLett
 
 
 def replay_text(letter: DeadLetter) -> str:
-    """As it was sent, unless its id or its type would be lost without headers."""
-    if all(it.encode() in letter.body for it in (letter.event_id, letter.event_type)):
+    """As it was sent, unless its id, its type or its progress would be lost without headers."""
+    progress = progress_field(letter)
+    if not progress and all(
+        it.encode() in letter.body for it in (letter.event_id, letter.event_type)
+    ):
         return _bare(letter.body)
-    headers = {k: v for k, v in letter.headers.items() if not k.startswith("dlq_")}
+    headers = {k: v for k, v in letter.headers.items() if not k.startswith("dlq_")} | progress
     text = _wrapped(letter.body, {"event_id": letter.event_id, **headers, REPLAY_COUNT: "1"})
     return text if len(text) <= MOST_BYTES else _bare(letter.body)
 

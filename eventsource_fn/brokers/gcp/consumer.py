@@ -10,8 +10,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from ...app.errors import BrokerError, ConfigurationError
-from ...engine.values import Delivery
-from ..port import Consumer, CountsCrashes, Leases, Settings, TellsTypes
+from ...engine.values import Delivery, Verdict
+from ..leases import Leases
+from ..port import Consumer, CountsCrashes, Settings, TellsTypes, done_among
 from . import wire
 from .client import LONGEST_DEADLINE, SHORTEST_DEADLINE
 from .marks import Marks
@@ -23,22 +24,21 @@ _PULL_SECONDS = 20.0  # A shorter pull often comes back empty although there are
 _QUIET_SECONDS = 5.0
 
 
-class PubSubConsumer(PubSubSender, Consumer, Leases, TellsTypes, CountsCrashes):
+class PubSubConsumer(PubSubSender, Consumer, TellsTypes, CountsCrashes):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.source = self.names.source(is_ordered=True)
         self.dlq = wire.last_part(self.names.dlq_topic)
-        self.capacity = settings.prefetch
+        self.prefetch = settings.prefetch
         self._topics = self.names.subscriptions
-        self._lease = min(math.ceil(settings.pending_idle_ms / 1000), LONGEST_DEADLINE)
-        self.renew_every = self._lease / 3
-        self._marks = Marks(self.client, self.names, settings.types, self._lease)
+        self._lease_seconds = min(math.ceil(settings.pending_idle_ms / 1000), LONGEST_DEADLINE)
+        self.extend_every = self._lease_seconds / 3
+        self._marks = Marks(self.client, self.names, settings.types, self._lease_seconds)
         self.answers_last = self._marks.fresh_for
         self._first_deadline = SHORTEST_DEADLINE  # of a message that was pulled a moment ago
-        self._held: dict[tuple[str, str], Delivery] = {}
+        self._leases = Leases()
         self._pulls: dict[str, asyncio.Task[list[Delivery]]] = {}
         self._announcing: asyncio.Task[None] | None = None
-        self._lease_timer: asyncio.TimerHandle | None = None
         self._joined_at = self._busy_at = math.inf
 
     @property
@@ -74,28 +74,24 @@ class PubSubConsumer(PubSubSender, Consumer, Leases, TellsTypes, CountsCrashes):
         done = next((name for name, pull in self._pulls.items() if pull.done()), None)
         return self._pulls.pop(done).result() if done else []
 
-    async def ack(self, deliveries: Sequence[Delivery]) -> None:
+    async def settle(self, verdicts: Sequence[Verdict]) -> None:
+        if not (deliveries := done_among(verdicts)):
+            return
         for subscription, ack_ids in _ack_ids(deliveries).items():
             await self.client.acknowledge(subscription, ack_ids)
         await self._marks.unmark([each.id for each in deliveries])
-        for each in deliveries:
-            if self._held.get(place := (each.receipt.subscription, each.id)) is each:
-                del self._held[place]
+        self._leases.remove(deliveries)
         self._busy_at = time.time()
 
-    async def renew(self) -> None:
+    async def extend(self) -> None:
         # In a task of its own, so as not to delay the deadlines: making a subscription can take
         # many seconds.
         if self._announcing is None or self._announcing.done():
             self._announcing = asyncio.create_task(self._announce())
         asked_at = time.monotonic()
-        await self._hide(self._held.values(), self._lease)
-        if self._lease_timer:
-            self._lease_timer.cancel()
+        await self._hide(self._leases, self._lease_seconds)
         if self.source.ordered:
-            # By our own clock: a worker that is cut off never hears that another has its keys.
-            left = asked_at + self._lease - time.monotonic()
-            self._lease_timer = asyncio.get_running_loop().call_later(left, self._revoke_all)
+            self._leases.expire_at(asked_at + self._lease_seconds)
 
     async def is_handled(self, event_type: str) -> bool:
         return await self._marks.is_handled(event_type)
@@ -110,7 +106,7 @@ class PubSubConsumer(PubSubSender, Consumer, Leases, TellsTypes, CountsCrashes):
         """Pub/Sub cannot say. It is taken to be once it has long offered nothing, and what dead
         workers held has had time to come back. A worker that has yet to renew its mark may be dead.
         """
-        if self._held:
+        if self._leases:
             return False
         await self._marks.refresh()
         unproven = [it for it in self._marks.others.values() if it.made_at < self._joined_at]
@@ -122,8 +118,7 @@ class PubSubConsumer(PubSubSender, Consumer, Leases, TellsTypes, CountsCrashes):
         return time.time() > max([self._busy_at, *all_back_at]) + quiet
 
     async def close(self) -> None:
-        if self._lease_timer:
-            self._lease_timer.cancel()
+        self._leases.close()
         tasks = [*self._pulls.values(), *filter(None, [self._announcing])]
         try:
             if tasks:
@@ -131,23 +126,26 @@ class PubSubConsumer(PubSubSender, Consumer, Leases, TellsTypes, CountsCrashes):
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-            await self._hide(self._held.values(), 0)
+            await self._hide(self._leases, 0)
             await self._marks.leave()
         finally:
             await super().close()
 
     async def _pull(self, subscription: str, count: int) -> list[Delivery]:
-        fresh = []
+        fresh, topic = [], self._topics[subscription]
         for record in await self.client.pull(subscription, count, _PULL_SECONDS):
-            if held := self._held.get((subscription, record.id)):
-                held.receipt.ack_id = record.ack_id  # It was delivered again while still in hand.
-                continue
-            topic, is_ordered = self._topics[subscription], self.source.ordered
-            fresh.append(wire.delivery_of(record, topic, is_ordered=is_ordered))
-            self._held[subscription, record.id] = fresh[-1]
+            delivery = wire.delivery_of(record, topic, is_ordered=self.source.ordered)
+            if in_hand := self._leases.get(delivery.source, delivery.id):
+                in_hand.receipt.ack_id = (
+                    record.ack_id
+                )  # It was delivered again while still in hand.
+            else:
+                delivery.may_be_redelivered = _may_be_redelivered(record)
+                self._leases.add([delivery])
+                fresh.append(delivery)
         if fresh:
             with suppress(BrokerError):  # They are in hand now, and the next renewal tries again.
-                await asyncio.gather(self._hide(fresh, self._lease), self._marks.refresh())
+                await asyncio.gather(self._hide(fresh, self._lease_seconds), self._marks.refresh())
             self._count_crashes(fresh)
         return fresh
 
@@ -157,7 +155,9 @@ class PubSubConsumer(PubSubSender, Consumer, Leases, TellsTypes, CountsCrashes):
             return
         # Such messages come back within a lease. Any that come later are just an old backlog.
         all_back_at = max(self._joined_at, *(it.overdue_at + it.lease for it in dead))
-        may_be_returning = time.time() < all_back_at + max(self._lease, self._first_deadline)
+        may_be_returning = time.time() < all_back_at + max(
+            self._lease_seconds, self._first_deadline
+        )
         for delivery in deliveries:
             record = delivery.receipt
             deaths = sum(it.overdue_at > record.published_at.timestamp() for it in dead)
@@ -170,14 +170,16 @@ class PubSubConsumer(PubSubSender, Consumer, Leases, TellsTypes, CountsCrashes):
             await self._marks.announce()
             await self._marks.forget_old_deaths()
 
-    def _revoke_all(self) -> None:
-        for delivery in self._held.values():
-            delivery.revoked = True
-        self._held.clear()
-
     async def _hide(self, deliveries: Iterable[Delivery], seconds: int) -> None:
         for subscription, ack_ids in _ack_ids(deliveries).items():
             await self.client.hide(subscription, ack_ids, seconds)
+
+
+def _may_be_redelivered(record: wire.Record) -> bool:
+    """With no dead-letter policy, Pub/Sub does not say. But then some time has passed."""
+    if record.deliveries or not record.published_at:
+        return record.deliveries > 1
+    return time.time() - record.published_at.timestamp() > 0.5
 
 
 def _ack_ids(deliveries: Iterable[Delivery]) -> dict[str, list[str]]:

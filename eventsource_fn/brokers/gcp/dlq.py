@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from ...engine.values import DeadLetter
+from ...engine.letters import DeadLetter
 from ..letters import Replays
 from ..port import DeadLetterBrowser, Settings
 from . import wire

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from ...codec.encoding import Message
 from ...engine.clock import FastForward
-from ...engine.values import Cause, Delivery
+from ...engine.letters import Cause
+from ...engine.values import Delivery
 from ..emulation import Emulation
 from ..port import DeadLetterWriter, Settings
 from . import wire

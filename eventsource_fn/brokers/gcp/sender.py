@@ -8,7 +8,8 @@ from contextlib import suppress
 from google.api_core.exceptions import PermissionDenied
 
 from ...codec.encoding import Message
-from ...engine.values import Cause, Delivery
+from ...engine.letters import Cause
+from ...engine.values import Delivery
 from ..port import CONNECT_TIMEOUT, DeadLetterWriter, Sender, Settings
 from . import wire
 from .client import Client

@@ -16,8 +16,9 @@ from ...app.text import clip, one_line
 from ...codec.content import from_base64
 from ...codec.encoding import Message
 from ...codec.envelopes.pubsub import headers_of
-from ...engine.values import REPLAY_COUNT, REPLAY_GROUP, Cause, DeadLetter, Delivery, Source
-from ..letters import cause_fields, read_letter, whole_number
+from ...engine.letters import Cause, DeadLetter
+from ...engine.values import REPLAY_COUNT, REPLAY_GROUP, Delivery, Source
+from ..letters import cause_fields, progress_field, read_letter, whole_number
 from ..port import Settings
 
 SYSTEM = "gcp_pubsub"
@@ -168,6 +169,7 @@ def replay_of(letter: DeadLetter, group: str) -> Record:
         if _is_allowed(name, value) and not name.startswith(("dlq_", _POLICY_PREFIX))
     }
     # The original's attributes go first, since a handler may need any of them.
+    added |= {k: v for k, v in progress_field(letter).items() if _is_allowed(k, v)}
     attributes = dict(list((kept | added).items())[:_MOST_ATTRIBUTES])
     return Record(letter.body, attributes, headers.get(_KEY, letter.receipt.key))
 

@@ -18,11 +18,19 @@ from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssigno
 
 from ...app.errors import BrokerError, ConfigurationError, FatalBrokerError
 from ...app.routes import ANY_TYPE
-from ...engine.values import Delivery
-from ..port import CONNECT_TIMEOUT, Consumer, CountsCrashes, Rebalances, Settings, TellsTypes
+from ...engine.values import Delivery, Verdict
+from ..port import (
+    CONNECT_TIMEOUT,
+    Consumer,
+    CountsCrashes,
+    Rebalances,
+    Settings,
+    TellsTypes,
+    done_among,
+)
 from . import wire
 from .client import GroupConsumer, Members, SharingAssignor
-from .offsets import CAPACITY
+from .offsets import PREFETCH
 from .reader import POLL_MS, Assigned, Batches, Reader
 from .sender import TIMING_OPTIONS, KafkaSender, stop
 
@@ -47,7 +55,7 @@ _FATAL = {
 
 
 class KafkaConsumer(KafkaSender, Consumer, CountsCrashes, TellsTypes, Rebalances):
-    capacity = CAPACITY
+    prefetch = PREFETCH
     answers_last = 0.0
 
     def __init__(self, settings: Settings) -> None:
@@ -107,13 +115,19 @@ class KafkaConsumer(KafkaSender, Consumer, CountsCrashes, TellsTypes, Rebalances
                     record = wire.Record(
                         r.key, r.value, r.headers, r.topic, r.partition, r.offset, r.timestamp
                     )
-                    deliveries.append(delivery := wire.delivery_of(record))
-                    partition.deliver(r.offset, delivery)
+                    if partition.deliver(r.offset, delivery := wire.delivery_of(record)):
+                        deliveries.append(delivery)
             if not deliveries and self._reader.is_in_step and time.monotonic() > self._next_check:
                 await self._check_in()
         return deliveries
 
-    async def ack(self, deliveries: Sequence[Delivery]) -> None:
+    @property
+    def is_holding_back(self) -> bool:
+        return any(each.is_full and not each.is_suspect for each in self._assigned.values())
+
+    async def settle(self, verdicts: Sequence[Verdict]) -> None:
+        if not (deliveries := done_among(verdicts)):
+            return
         assigned: dict[Any, Any] = self._assigned
         for delivery in deliveries:
             record = delivery.receipt

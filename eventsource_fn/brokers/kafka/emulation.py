@@ -8,11 +8,12 @@ from collections.abc import Sequence
 
 from ...codec.encoding import Message
 from ...engine.clock import FastForward
-from ...engine.values import Cause, Delivery
+from ...engine.letters import Cause
+from ...engine.values import Delivery
 from ..emulation import Emulation
 from ..port import DeadLetterWriter, Settings
 from . import wire
-from .offsets import CAPACITY, Offsets
+from .offsets import PREFETCH, Offsets
 
 _PARTITIONS = 4
 
@@ -24,8 +25,8 @@ class Partition:
         self.unread: deque[wire.Record] = deque()
         self.offsets = Offsets()
 
-    def commit(self, offset: int) -> None:
-        while self.log and self.log[0].offset < offset:
+    def commit(self) -> None:
+        while self.log and self.log[0].offset < (self.offsets.committable or 0):
             self.log.popleft()
 
 
@@ -37,7 +38,7 @@ class KafkaEmulation(Emulation, DeadLetterWriter):
         self._names = wire.Names(settings)
         self.source, self.dlq = self._names.source, self._names.dlq
         self.destination = self._names.sources[0]
-        self.capacity = CAPACITY
+        self.prefetch = PREFETCH
         self.partitions = [Partition() for _ in range(_PARTITIONS)]
 
     @property
@@ -59,15 +60,19 @@ class KafkaEmulation(Emulation, DeadLetterWriter):
         for partition in self.partitions:
             while partition.unread and len(deliveries) < limit and not partition.offsets.is_full:
                 record = partition.unread.popleft()
-                deliveries.append(wire.delivery_of(record))
-                partition.offsets.deliver(record.offset, deliveries[-1])
+                if partition.offsets.deliver(record.offset, delivery := wire.delivery_of(record)):
+                    deliveries.append(delivery)
+            partition.commit()
         return deliveries
 
-    async def ack(self, deliveries: Sequence[Delivery]) -> None:
-        for delivery in deliveries:
-            partition = self.partitions[delivery.receipt.partition]
-            partition.offsets.finish(delivery.receipt.offset)
-            partition.commit(partition.offsets.committable or 0)
+    @property
+    def is_holding_back(self) -> bool:
+        return any(partition.offsets.is_full for partition in self.partitions)
+
+    def ack(self, delivery: Delivery) -> None:
+        partition = self.partitions[delivery.receipt.partition]
+        partition.offsets.finish(delivery.receipt.offset)
+        partition.commit()
 
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
         record = next(wire.dead_letter_records(delivery, cause, self._names.group))
@@ -79,4 +84,5 @@ class KafkaEmulation(Emulation, DeadLetterWriter):
 
     async def close(self) -> None:
         for partition in self.partitions:
-            partition.unread, partition.offsets = partition.log.copy(), Offsets()
+            partition.unread = partition.log.copy()
+            partition.offsets = Offsets(partition.offsets.finished, partition.offsets.read_until)

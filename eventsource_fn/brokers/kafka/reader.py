@@ -55,7 +55,7 @@ class Reader:
             starts = await consumer.beginning_offsets(partitions)
             for tp, end in (await consumer.end_offsets(partitions)).items():
                 offset, metadata = commits.get(tp, (starts[tp], ""))
-                assigned[tp] = Partition(offset, metadata, alive, has_backlog=offset < end)
+                assigned[tp] = Partition(offset, metadata, alive, end)
         self.is_in_step = False
         return assigned
 

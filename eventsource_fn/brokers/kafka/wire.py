@@ -8,8 +8,9 @@ from datetime import UTC, datetime
 import msgspec
 
 from ...codec.encoding import PARTITION_KEY, Message
-from ...engine.values import REPLAY_GROUP, Cause, DeadLetter, Delivery, Source
-from ..letters import as_text, cause_fields, read_letter, whole_number
+from ...engine.letters import Cause, DeadLetter
+from ...engine.values import REPLAY_GROUP, Delivery, Source
+from ..letters import as_text, cause_fields, progress_field, read_letter, whole_number
 from ..port import Settings
 
 Headers = Sequence[tuple[str, bytes | None]]
@@ -99,6 +100,7 @@ def replay_record(letter: DeadLetter, group: str) -> Record:
         "event_id": letter.headers.get("event_id", letter.event_id),
         "retry_count": "0",
         "dlq_replay_count": str(whole_number(letter.headers.get("dlq_replay_count")) + 1),
+        **progress_field(letter),
     }
     record = letter.receipt
     kept = [(k, v) for k, v in record.headers if k not in added and not k.startswith("dlq_")]

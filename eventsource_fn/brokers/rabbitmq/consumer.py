@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
 from ...app.errors import BrokerError, ConfigurationError
-from ...engine.values import Delivery, Progress
+from ...engine.progress import Progress
+from ...engine.values import Delivery, Verdict
 from ..letters import whole_number
-from ..port import Consumer, CountsCrashes, Redelivers, Settings, TellsTypes
+from ..port import Consumer, CountsCrashes, Settings, TellsTypes, done_among
 from . import crashes, index, wire
 from .group import Membership
 from .inflow import Inflow
@@ -29,11 +31,11 @@ _LADDER = (250, 1_000, 4_000, 30_000, 300_000)
 _MOST_RETURNS, _MOST_RETURNS_IN_ORDER = 2, 15
 
 
-class RabbitConsumer(RabbitSender, Consumer, Redelivers, CountsCrashes, TellsTypes):
+class RabbitConsumer(RabbitSender, Consumer, CountsCrashes, TellsTypes):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._inflow = Inflow(settings)
-        self.source, self.capacity = self.names.source, self._inflow.capacity
+        self.source, self.prefetch = self.names.source, settings.prefetch
         self._membership = Membership(settings, self.queues, self._inflow.link)
         self._notes_queue = f"{self.names.queue}.crashes"
         self._notes = crashes.CrashNotes(self._notes_queue, self.address, self._post_note)
@@ -83,30 +85,17 @@ class RabbitConsumer(RabbitSender, Consumer, Redelivers, CountsCrashes, TellsTyp
             return await self._pass_on(deliveries)
         return deliveries
 
-    async def ack(self, deliveries: Sequence[Delivery]) -> None:
-        await self._inflow.ack(deliveries)
-        await self._notes.settled(deliveries)
+    def keeps_progress_of(self, verdict: Verdict) -> bool:
+        return wire.is_copied(verdict)
 
-    async def redeliver(self, delivery: Delivery, delay: float, progress: Progress) -> None:
-        source = delivery.receipt[0]
-        try:
-            if source not in self._delays:
-                await self._declare_delay_queues(source)
-            # The ladder drops a remainder below its lowest rung, and a `RetryLater` is never early.
-            spare = min(_LADDER) if progress.asked > delivery.progress.asked else 0
-            queue, left = self._next_wait(source, round(delay * 1000) + spare)
-            copy = wire.retry_copy(delivery, progress, left)
-            async with self.link.using("connect to") as channel:
-                if not fits(copy, channel):
-                    copy = wire.retry_copy(delivery, Progress(progress.attempt))
-            await self.publish([copy], queue=queue)
-        except BrokerError:
-            self._delays.pop(source, None)  # One of them may have been deleted.
-            raise
-        await self.ack([delivery])
+    async def settle(self, verdicts: Sequence[Verdict]) -> None:
+        await self._ack(done_among(verdicts))
+        for verdict in verdicts:
+            if verdict.progress and wire.is_copied(verdict):
+                await self._replace_by_copy(verdict, verdict.progress)
 
     async def mark_alone(self, delivery: Delivery, is_alone: bool) -> None:
-        await (self._notes.hold if is_alone else self._notes.drop)(crashes.subject_of(delivery))
+        await (self._notes.post if is_alone else self._notes.drop)(crashes.subject_of(delivery))
 
     async def is_drained(self) -> bool:
         if not self._inflow.is_empty or (self.source.ordered and not self._membership.is_active):
@@ -129,6 +118,32 @@ class RabbitConsumer(RabbitSender, Consumer, Redelivers, CountsCrashes, TellsTyp
     def _delay_queues(self) -> list[str]:
         return [wire.delay_queue(queue, ms) for queue, its in self._delays.items() for ms in its]
 
+    async def _ack(self, deliveries: Sequence[Delivery]) -> None:
+        if deliveries:
+            await self._inflow.ack(deliveries)
+            await self._notes.settled(deliveries)
+
+    async def _replace_by_copy(self, verdict: Verdict, progress: Progress) -> None:
+        delivery, milliseconds = verdict.delivery, round(verdict.delay * 1000)
+        source = delivery.receipt[0]
+        try:
+            if source not in self._delays:
+                await self._declare_delay_queues(source)
+            if milliseconds and not verdict.is_timed:
+                # Each further queue would cost a copy, and the nearest one is near enough.
+                wanted, delays = math.log(milliseconds), self._delays[source]
+                milliseconds = min(delays, key=lambda delay: abs(math.log(delay) - wanted))
+            queue, left = self._next_wait(source, milliseconds)
+            copy = wire.retry_copy(delivery, progress, left)
+            async with self.link.using("connect to") as channel:
+                if not fits(copy, channel):
+                    copy = wire.retry_copy(delivery, Progress(progress.attempt))
+            await self.publish([copy], queue=queue)
+        except BrokerError:
+            self._delays.pop(source, None)  # One of them may have been deleted.
+            raise
+        await self._ack([delivery])
+
     async def _pass_on(self, deliveries: list[Delivery]) -> list[Delivery]:
         """Move those that are to wait longer, or need a fresh copy. Returns the others."""
         most_returns = _MOST_RETURNS_IN_ORDER if self.source.ordered else _MOST_RETURNS
@@ -147,7 +162,7 @@ class RabbitConsumer(RabbitSender, Consumer, Redelivers, CountsCrashes, TellsTyp
             try:
                 await self.publish(list(copies.values()), queue=queue)
                 moved.update(copies)
-                await self.ack(list(copies))
+                await self._ack(list(copies))
             except BrokerError as error:  # Running early is better than not running at all.
                 log.warning("messages were not moved to %s: %s", queue, error)
         return [each for each in deliveries if each not in moved]

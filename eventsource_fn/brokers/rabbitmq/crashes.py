@@ -34,14 +34,14 @@ _HAS_REDELIVERED = "redelivered"
 
 class CrashNotes:
     def __init__(
-        self, queue: str, address: Address, post: Callable[[bytes], Awaitable[None]]
+        self, queue: str, address: Address, publish: Callable[[bytes], Awaitable[None]]
     ) -> None:
         self._queue = queue
         self._address = address
-        self._post = post
+        self._publish = publish
         self._worker = uuid.uuid4().hex
         self._channel: Any = None
-        self._held: dict[str, int] = {}  # the tags of this worker's notes, by subject
+        self._tags: dict[str, int] = {}  # of this worker's notes, by subject
         self._redelivered: set[Delivery] = set()
         self._obsolete: set[str] = set()  # the subjects of notes that have served their purpose
         self._lock = asyncio.Lock()
@@ -49,7 +49,7 @@ class CrashNotes:
 
     async def use(self, channel: Any) -> None:
         """One of the connection that receives, so that notes and messages return together."""
-        self._channel, self._held, self._redelivered = channel, {}, set()
+        self._channel, self._tags, self._redelivered = channel, {}, set()
         await self._read()  # This removes our own notes, which a lost connection has returned.
 
     async def count(self, redelivered: Sequence[Delivery]) -> None:
@@ -64,7 +64,7 @@ class CrashNotes:
                 # Its worker may only have lost its connection, and take the note back.
                 await asyncio.sleep(_RECONNECT_SECONDS)
                 subjects = await self._read()
-            await self.hold(_HAS_REDELIVERED)
+            await self.post(_HAS_REDELIVERED)
         except BrokerError as error:
             log.warning("crashes are not being counted: %s", error)
         for delivery in redelivered:
@@ -83,11 +83,13 @@ class CrashNotes:
                 if obsolete:
                     await self._read(removing=obsolete)
 
-    async def hold(self, subject: str) -> None:
-        if not self._channel or subject in self._held or time.monotonic() < self._paused_until:
+    async def post(self, subject: str) -> None:
+        if not self._channel or subject in self._tags or time.monotonic() < self._paused_until:
             return
         try:
-            await asyncio.wait_for(self._post(f"{self._worker} {subject}".encode()), _POST_SECONDS)
+            await asyncio.wait_for(
+                self._publish(f"{self._worker} {subject}".encode()), _POST_SECONDS
+            )
         except (BrokerError, TimeoutError):
             # A broker that is short of memory takes no message, and needs to be drained.
             self._paused_until = time.monotonic() + _PAUSE_SECONDS
@@ -95,18 +97,18 @@ class CrashNotes:
             return
         for _ in range(50):  # Another worker may be reading it just now.
             await self._read(keeping=subject)
-            if subject in self._held:
+            if subject in self._tags:
                 return
             await asyncio.sleep(0.02)
 
     async def drop(self, subject: str) -> None:
-        if (tag := self._held.pop(subject, None)) and not self._channel.is_closed:
+        if (tag := self._tags.pop(subject, None)) and not self._channel.is_closed:
             with self._address.failing_to(f"write to {self._queue} on"):
                 await self._channel.basic_ack(tag)
                 await self._channel.queue_declare(self._queue, passive=True)  # to confirm the ack
 
     async def drop_all(self) -> None:
-        for subject in list(self._held):
+        for subject in list(self._tags):
             await self.drop(subject)
 
     async def _read(self, removing: Collection[str] = (), keeping: str | None = None) -> list[str]:
@@ -118,8 +120,8 @@ class CrashNotes:
             async with self._lock, asyncio.timeout(SEND_TIMEOUT):
                 while (note := await channel.basic_get(self._queue)).body:
                     worker, _, subject = note.body.decode(errors="replace").partition(" ")
-                    if worker == self._worker and subject == keeping and subject not in self._held:
-                        self._held[subject] = note.delivery_tag
+                    if worker == self._worker and subject == keeping and subject not in self._tags:
+                        self._tags[subject] = note.delivery_tag
                     elif worker == self._worker or subject in removing:
                         # A note of our own comes back when the connection is lost: no crash.
                         await channel.basic_ack(note.delivery_tag)

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...app.errors import BrokerError
-from ...engine.values import DeadLetter
+from ...engine.letters import DeadLetter
 from ..letters import whole_number
 from ..port import DeadLetterBrowser, Settings
 from . import wire

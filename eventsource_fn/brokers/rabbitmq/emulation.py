@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from ...codec.encoding import Message
 from ...engine.clock import FastForward
-from ...engine.values import Cause, Delivery, Progress
+from ...engine.letters import Cause
+from ...engine.values import Delivery, Verdict
 from ..emulation import Emulation
-from ..port import DeadLetterWriter, Redelivers, Settings
+from ..port import DeadLetterWriter, Settings
 from . import wire
 
 
-class RabbitEmulation(Emulation, DeadLetterWriter, Redelivers):
+class RabbitEmulation(Emulation, DeadLetterWriter):
     system = "rabbitmq"
 
     def __init__(self, settings: Settings, clock: FastForward) -> None:
@@ -25,10 +26,13 @@ class RabbitEmulation(Emulation, DeadLetterWriter, Redelivers):
     async def send(self, messages: Sequence[Message]) -> None:
         self.ready += (wire.delivery_of(self._queue, wire.parcel_of(each)) for each in messages)
 
-    async def redeliver(self, delivery: Delivery, delay: float, progress: Progress) -> None:
-        self.return_later(
-            delivery, wire.delivery_of(self._queue, wire.retry_copy(delivery, progress)), delay
-        )
+    def keeps_progress_of(self, verdict: Verdict) -> bool:
+        return wire.is_copied(verdict)
+
+    def take_back(self, verdict: Verdict) -> None:
+        if verdict.progress and wire.is_copied(verdict):
+            copy = wire.retry_copy(verdict.delivery, verdict.progress)
+            self.return_later(verdict, wire.delivery_of(self._queue, copy), verdict.delay)
 
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
         copy = next(wire.dead_letter_copies(delivery, cause, self._names.group))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import itertools
+import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,6 +18,8 @@ from . import wire
 from .link import Link, parcel_from
 
 _POLL_SECONDS = 0.2
+_CROWDED_SECONDS = 0.05
+_READING_PAST = 256  # A smaller prefetch grows to this while the worker reads past what waits.
 _PORTION = 64  # arrivals that are enough to run and acknowledge together
 _QUIET_ROUNDS = 4  # of the event loop with no arrival, after which aiormq has nothing more
 _FIRST_PREFETCH = 2  # until the size of the messages is known
@@ -29,7 +32,9 @@ class Inflow:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self.capacity = min(settings.prefetch, 65535)
+        self._wanted_prefetch = min(settings.prefetch, 65535)
+        self._large_fetch = self._wanted_prefetch / 2
+        self._crowded_since = 0.0
         # A connection of its own, since a broker that is short of memory blocks any that publishes.
         self.link = Link(settings.address)
         self.channel: Any = None
@@ -71,11 +76,16 @@ class Inflow:
     async def take(self, limit: int) -> list[Delivery]:
         await self._steer()
         if limit and not self._arrived:
-            await self._next_arrival()
-            # The worker has room although the prefetch is used up: what it holds is waiting.
-            is_starved = not self._arrived and limit >= self.capacity / 2
-            if is_starved and self._is_prefetch_used_up:
+            is_crowded = limit >= self._large_fetch and 4 * self._in_use > 3 * self._prefetch
+            self._crowded_since = (self._crowded_since or time.monotonic()) if is_crowded else 0
+            if is_crowded and time.monotonic() >= self._crowded_since + _CROWDED_SECONDS:
+                # The worker wants more, but what it has is waiting, and uses up the prefetch.
+                self._wanted_prefetch = max(self._wanted_prefetch, _READING_PAST)
+                self._crowded_since = 0
                 await self._cancel()
+                await self._steer()
+            if not self._arrived:
+                await self._next_arrival(_CROWDED_SECONDS if is_crowded else _POLL_SECONDS)
         await self._gather_what_was_read(min(limit, _PORTION))
         if self._is_ordered:
             await self._gather_returns()
@@ -111,13 +121,15 @@ class Inflow:
         await self.link.close()
 
     @property
-    def _is_prefetch_used_up(self) -> bool:
-        return sum(tag > self._first_tag for tag in self._unacked) >= self._prefetch
+    def _in_use(self) -> int:
+        """Of the current consumers' prefetch."""
+        recent = itertools.takewhile(lambda tag: tag > self._first_tag, reversed(self._unacked))
+        return len(list(recent))
 
-    async def _next_arrival(self) -> bool:
+    async def _next_arrival(self, seconds: float = _POLL_SECONDS) -> bool:
         self._has_arrivals.clear()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_POLL_SECONDS):
+            async with asyncio.timeout(seconds):
                 await self._has_arrivals.wait()
         return self._has_arrivals.is_set()
 
@@ -135,7 +147,7 @@ class Inflow:
         worker takes all of those before it runs any, and returns them together if it must.
         """
         while self._is_among_returns and self._consumers and not self._to_return:
-            if self._is_prefetch_used_up:
+            if self._in_use >= self._prefetch:
                 await self._cancel()
                 await self._steer()
             elif not await self._next_arrival():
@@ -143,8 +155,8 @@ class Inflow:
 
     async def _steer(self) -> None:
         room = (_PREFETCH_BYTES - self._bytes) // len(self._sources)
-        wanted = min(room // self._typical_size, self.capacity) if self._typical_size else 0
-        can_grow = wanted >= 2 * self._prefetch or wanted == self.capacity > self._prefetch
+        wanted = min(room // self._typical_size, self._wanted_prefetch) if self._typical_size else 0
+        can_grow = wanted >= 2 * self._prefetch or wanted == self._wanted_prefetch > self._prefetch
         if self._to_return or can_grow:
             await self._cancel()
         if self._consumers or (self._bytes and wanted < 1):

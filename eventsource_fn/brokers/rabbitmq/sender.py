@@ -11,8 +11,9 @@ from aio_pika.exceptions import ChannelNotFoundEntity, PublishError
 
 from ...app.errors import BrokerError
 from ...codec.encoding import Message
+from ...engine.letters import Cause
 from ...engine.tasks import errors_of
-from ...engine.values import Cause, Delivery
+from ...engine.values import Delivery
 from ..port import DeadLetterWriter, Sender, Settings
 from . import wire
 from .link import Link

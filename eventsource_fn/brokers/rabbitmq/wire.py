@@ -14,12 +14,13 @@ import msgspec
 from ...app.ids import derived_id
 from ...app.text import clip
 from ...codec.encoding import Message
-from ...engine.values import Cause, DeadLetter, Delivery, Progress, Source
+from ...engine.letters import Cause, DeadLetter
+from ...engine.progress import LETTER_PROGRESS, Progress, progress_in
+from ...engine.values import Delivery, Outcome, Source, Verdict
 from ..letters import (
     as_text,
     cause_fields,
-    progress_in,
-    progress_text,
+    progress_field,
     read_letter,
     whole_number,
 )
@@ -42,6 +43,7 @@ _CAUSE_HEADERS = {
     "dlq_consumer_group": "x-dlq-consumer-group",
     "dlq_event_id": "x-dlq-event-id",
     "dlq_event_type": "x-dlq-event-type",
+    LETTER_PROGRESS: LETTER_PROGRESS,  # Its replay carries it on, and the engine reads it there.
 }
 
 # On a copy, `x-death` would trip cycle detection, and CC or BCC would reach another group.
@@ -108,7 +110,7 @@ class Names:
             shared=True,
             ordered=settings.ordered,
             retry_in_place=settings.ordered,
-            remembers=True,
+            keeps_progress=True,
         )
 
 
@@ -145,6 +147,7 @@ def delivery_of(queue: str, parcel: Parcel) -> Delivery:
     )
     # Whole seconds, as a copy's property can hold them.
     delivery.sent_at = properties.timestamp or datetime.now(UTC).replace(microsecond=0)
+    delivery.may_be_redelivered = parcel.is_redelivered
     if _CRASHES in headers:
         delivery.crashes = whole_number(headers[_CRASHES])
     if _PROGRESS in headers:
@@ -152,11 +155,19 @@ def delivery_of(queue: str, parcel: Parcel) -> Delivery:
     return delivery
 
 
+def is_copied(verdict: Verdict) -> bool:
+    """A copy carries progress, but goes to the queue's end. Order comes first, so a message that
+    has a place among those of its key is requeued as it is.
+    """
+    is_handed_back = verdict.outcome is Outcome.HELD and not verdict.holds_key
+    is_ours = verdict.progress is not None and not verdict.delivery.revoked
+    return is_ours and (verdict.goes_back or is_handed_back)
+
+
 def retry_copy(delivery: Delivery, progress: Progress, wait_left: int = 0) -> Parcel:
     queue, parcel = delivery.receipt
-    text = progress_text(progress)
     added = {RETRY_COUNT: progress.attempt - 1, "x-last-retry-at": datetime.now(UTC).isoformat()}
-    notes = _notes(delivery, text and f"{queue} {text}", wait_left)
+    notes = _notes(delivery, f"{queue} {progress.text()}" if progress.digest else "", wait_left)
     return _copy(parcel, delivery.id, added | notes, delivery.sent_at)
 
 
@@ -188,7 +199,7 @@ def dead_letter_copies(delivery: Delivery, cause: Cause, group: str) -> Iterator
             parcel = parcel_of(Message(delivery.body or b"", delivery.headers))
             message_id, place = clip(cause.event_id, 255), {}
     for fields in (cause_fields(cause, group), cause_fields(cause.brief(), group)):
-        added = {header: fields[name] for name, header in _CAUSE_HEADERS.items()} | place
+        added = {_CAUSE_HEADERS[k]: v for k, v in fields.items() if k in _CAUSE_HEADERS} | place
         yield _copy(parcel, message_id, added | {"x-dlq-retry-count": cause.attempts - 1})
     yield _copy(parcel, message_id, {})
 
@@ -197,7 +208,8 @@ def replay_copy(letter: DeadLetter) -> Parcel:
     now = datetime.now(UTC).isoformat()
     message_id = letter.receipt.properties.message_id or str(uuid.uuid4())
     copy = _copy(letter.receipt, message_id, {RETRY_COUNT: 0, "x-replayed-from-dlq": now})
-    copy.headers = {k: v for k, v in copy.headers.items() if not k.startswith("x-dlq-")}
+    kept = {k: v for k, v in copy.headers.items() if not k.startswith(("x-dlq-", LETTER_PROGRESS))}
+    copy.headers = kept | progress_field(letter)
     return copy
 
 

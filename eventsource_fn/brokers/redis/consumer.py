@@ -9,7 +9,7 @@ import random
 import socket
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -17,18 +17,19 @@ from typing import Any
 from redis.exceptions import ResponseError
 
 from ...app.routes import ANY_TYPE
-from ...engine.values import Cause, Delivery, Progress
+from ...engine.letters import Cause
+from ...engine.progress import Progress, progress_in
+from ...engine.values import Delivery, Verdict
 from ..coalescing import Coalescer
-from ..letters import progress_in, progress_text
+from ..leases import Leases
 from ..port import (
     MOST_BYTES_IN_HAND,
     Consumer,
     CountsCrashes,
-    Leases,
-    Redelivers,
     Settings,
     TellsTypes,
     Trims,
+    done_among,
 )
 from . import scripts, wire
 from .client import Script, pairs
@@ -45,25 +46,26 @@ _FETCH_BYTES = MOST_BYTES_IN_HAND // 8
 _RENEWED_AT_ONCE = 1_000
 
 
-class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, TellsTypes, Trims):
+class RedisConsumer(RedisSender, Consumer, CountsCrashes, TellsTypes, Trims):
     def __init__(self, settings: Settings) -> None:
         # In order, a read whose reply was lost must be noticed, so the client may not repeat it.
         super().__init__(settings, retries=0 if settings.ordered else 1)
         self.source = self.names.source
-        self.capacity = settings.prefetch
-        self.renew_every = settings.pending_idle_ms / 3000
+        self.prefetch = settings.prefetch
+        self.extend_every = settings.pending_idle_ms / 3000
         self._idle_ms = settings.pending_idle_ms
         self._name = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}"
         self._membership = Membership(settings, self._name)
-        self._held: dict[str, dict[str, Delivery]] = {each: {} for each in self.names.sources}
-        self._reclaimed: set[Delivery] = set()  # these may have fields in the attempts hash
+        self._leases = Leases(on_expiry=self._start_taking_over)
+        self._in_hash: set[Delivery] = set()  # these may have fields in the attempts hash
         self._dead_lettered: set[Delivery] = set()
         self._named_sources = settings.sources
         self._unread = dict.fromkeys(self.names.sources, 0)  # as of the last read
         # In order, all that is pending comes before anything new: where that search stands.
         self._taking_over: dict[str, str] = {}
-        self._lease_timer: asyncio.TimerHandle | None = None
+        self._sweeping: dict[str, str] = {}  # where the search for due retries stands
         self._next_sweep = 0.0
+        self._are_new_ones_next = False
         self._defers_until = 0.0  # to workers that handle types which this one does not
         self._known_from = 0.0  # when every other worker will have seen this one's types
         self._is_subscribed = False
@@ -79,7 +81,7 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
             await self._create_groups(redis)
             for stream in self.names.sources:
                 # Fails now if scripts or XPENDING IDLE are barred.
-                await self._run(redis, scripts.RECLAIM, stream, self._idle_ms, 0, 0, "-")
+                await self._run(redis, scripts.RECLAIM, stream, self._idle_ms, 0, 0, "-", 0)
             if await self._membership.announce(redis):
                 self._known_from = time.monotonic() + self.answers_last
         self._is_subscribed = True
@@ -104,9 +106,10 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
                     await asyncio.sleep(_STANDBY_SECONDS)
                     return []
             try:
-                if self._taking_over:
-                    return await self._take_over(redis, limit)
-                return await self._sweep(redis, limit) or await self._read(redis, limit)
+                while self._taking_over:  # The lease may expire meanwhile, which starts it again.
+                    if found := await self._search(redis, self._taking_over, limit, 0):
+                        return found
+                return await self._take_turns(redis, limit) or await self._wait(redis)
             except Exception as error:
                 self._start_taking_over()
                 if "NOGROUP" not in str(error) and "no longer exists" not in str(error):
@@ -124,46 +127,28 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
         await self._marks[delivery.origin].submit(f"{delivery.id}:dead")
         self._dead_lettered.add(delivery)
 
-    async def ack(self, deliveries: Sequence[Delivery]) -> None:
-        dead, reclaimed = self._dead_lettered, self._reclaimed
-        async with self.server.using("acknowledge on") as redis:
-            for stream in self.names.sources:
-                mine = [each for each in deliveries if each.origin == stream]
-                if dead.isdisjoint(mine) and reclaimed.isdisjoint(mine):
-                    if mine:
-                        await redis.xack(stream, self.names.group, *[each.id for each in mine])
-                else:
-                    arguments = [it for each in mine for it in (each.id, int(each in dead))]
-                    await self._run(redis, scripts.ACK, stream, *arguments)
-        for each in deliveries:
-            self._let_go(each)
-        dead.difference_update(deliveries)
+    def keeps_progress_of(self, verdict: Verdict) -> bool:
+        return True
 
-    async def redeliver(self, delivery: Delivery, delay: float, progress: Progress) -> None:
-        # First, because a sweep may bring the entry back before this reply is read.
-        self._let_go(delivery)
-        stream, text = delivery.origin, progress_text(progress)
-        counts = progress.attempt - 1, delivery.crashes, text and f" {text}"
-        if await self._retries[stream].submit((delivery.id, *counts, math.ceil(delay * 1000))):
-            return
-        # Its producer has trimmed the stream, and this is the only copy left.
-        copy = wire.copy_for(self.names.group, delivery.receipt, delivery.fallback_id)
-        async with self.server.using("schedule a retry on") as redis:
-            await redis.xadd(stream, copy)
-            await self._run(redis, scripts.ACK, stream, delivery.id, 0)
+    async def settle(self, verdicts: Sequence[Verdict]) -> None:
+        if done := done_among(verdicts):
+            await self._ack(done)
+        for verdict in verdicts:
+            if verdict.progress:
+                await self._note_progress(verdict, verdict.progress)
 
-    async def renew(self) -> None:
+    async def extend(self) -> None:
         async with self.server.using("renew entries on") as redis:
             await self._membership.announce(redis)
             if self._membership.is_active:
                 await self._activate(redis)
-            for stream, held in self._held.items():
-                renewing, ids = dict(held), list(held)
+            for stream in self.names.sources:
+                in_hand = {each.id: each for each in self._leases if each.source == stream}
+                ids = list(in_hand)
                 for at in range(0, len(ids) or 1, _RENEWED_AT_ONCE):
                     some = ids[at : at + _RENEWED_AT_ONCE]
-                    for lost in await self._run(redis, scripts.RENEW, stream, self._idle_ms, *some):
-                        renewing[lost.decode()].revoked = True
-                        self._let_go(renewing[lost.decode()])
+                    lost = await self._run(redis, scripts.RENEW, stream, self._idle_ms, *some)
+                    self._leases.revoke(in_hand[each.decode()] for each in lost)
 
     async def mark_alone(self, delivery: Delivery, is_alone: bool) -> None:
         stream, field = delivery.origin, f"{delivery.id}:alone"
@@ -192,8 +177,7 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
         return not self._taking_over
 
     async def close(self) -> None:
-        if self._lease_timer:
-            self._lease_timer.cancel()
+        self._leases.close()
         try:
             if self._is_subscribed:
                 async with self.server.using("hand entries back to") as redis:
@@ -202,6 +186,41 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
                     await self._membership.leave(redis)
         finally:
             await super().close()
+
+    async def _ack(self, deliveries: list[Delivery]) -> None:
+        dead, in_hash = self._dead_lettered, self._in_hash
+        async with self.server.using("acknowledge on") as redis:
+            for stream in self.names.sources:
+                mine = [each for each in deliveries if each.origin == stream]
+                if dead.isdisjoint(mine) and in_hash.isdisjoint(mine):
+                    if mine:
+                        await redis.xack(stream, self.names.group, *[each.id for each in mine])
+                else:
+                    arguments = [it for each in mine for it in (each.id, int(each in dead))]
+                    await self._run(redis, scripts.ACK, stream, *arguments)
+        self._leases.remove(deliveries)
+        dead.difference_update(deliveries)
+        in_hash.difference_update(deliveries)
+
+    async def _note_progress(self, verdict: Verdict, progress: Progress) -> None:
+        """And give the entry up until its delay is over, if it goes back."""
+        delivery, stream = verdict.delivery, verdict.delivery.origin
+        if verdict.is_in_place:
+            self._in_hash.add(delivery)
+        else:
+            self._in_hash.discard(delivery)
+        if verdict.goes_back:
+            # First, because a sweep may bring the entry back before this reply is read.
+            self._leases.remove([delivery])
+        delay = math.ceil(verdict.delay * 1000) if verdict.goes_back else ""
+        entry = delivery.id, progress.attempt - 1, delivery.crashes, progress.text(), delay
+        if delivery.revoked or await self._retries[stream].submit(entry):
+            return
+        # Its producer has trimmed the stream, and this is the only copy left.
+        copy = wire.copy_for(self.names.group, delivery.receipt, delivery.fallback_id)
+        async with self.server.using("schedule a retry on") as redis:
+            await redis.xadd(stream, copy)
+            await self._run(redis, scripts.ACK, stream, delivery.id, 0)
 
     async def _schedule(self, stream: str, retries: list[tuple[object, ...]]) -> list[int]:
         async with self.server.using("schedule a retry on") as redis:
@@ -213,26 +232,10 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
             await self._run(redis, scripts.MARK, stream, *fields)
         return [None] * len(fields)
 
-    def _let_go(self, delivery: Delivery) -> None:
-        held = self._held[delivery.origin]
-        if held.get(delivery.id) is delivery:
-            del held[delivery.id]
-        self._reclaimed.discard(delivery)
-
     async def _activate(self, redis: Any) -> None:
         if not await self._membership.activate(redis):
-            self._give_way()
-        if self._lease_timer:
-            self._lease_timer.cancel()
-        # By our own clock, since a worker that is cut off never hears that another has taken over.
-        left = self._membership.active_until - time.monotonic()
-        self._lease_timer = asyncio.get_running_loop().call_later(left, self._give_way)
-
-    def _give_way(self) -> None:
-        for delivery in [each for held in self._held.values() for each in held.values()]:
-            delivery.revoked = True
-            self._let_go(delivery)
-        self._start_taking_over()
+            self._leases.expire()
+        self._leases.expire_at(self._membership.active_until)
 
     def _start_taking_over(self) -> None:
         if self.source.ordered:
@@ -255,56 +258,66 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
             else:  # A deleted group may have left its counts behind.
                 await redis.delete((await self.keys_of(redis, stream))[1])
 
-    async def _take_over(self, redis: Any, limit: int) -> list[Delivery]:
-        while self._taking_over:
-            stream, start = next(iter(self._taking_over.items()))
-            found, last = await self._reclaim(redis, stream, limit, 0, start)
-            if last is None:
-                del self._taking_over[stream]
-            elif stream in self._taking_over:
-                self._taking_over[stream] = f"({last}"
-            if found:
-                return found
-        return await self._read(redis, limit)
+    async def _take_turns(self, redis: Any, limit: int) -> list[Delivery]:
+        """New entries get every other fetch, and a retries' fetch is only half as large."""
+        are_new_ones_next, self._are_new_ones_next = self._are_new_ones_next, False
+        if are_new_ones_next and (found := await self._read(redis, limit)):
+            return found
+        return await self._sweep(redis, limit) or await self._read(redis, limit)
 
     async def _sweep(self, redis: Any, limit: int) -> list[Delivery]:
         if (began := time.monotonic()) < self._next_sweep:
             return []
-        # One stream's at a time: if the next one failed, these would be held but never run.
-        for stream in self._in_turn():
-            found, _ = await self._reclaim(redis, stream, limit, self._idle_ms, "-")
-            if found:
+        if not self._sweeping:
+            # What a worker has handed back is older than anything new of its keys.
+            everywhere = dict.fromkeys(self._in_turn(), "-")
+            if found := await self._search(redis, everywhere, limit, scripts.HANDED_BACK_IDLE_MS):
                 return found
-        # At random, or one worker could always be first, even for types that it cannot handle.
-        pause = _SWEEP_SECONDS * random.uniform(0.5, 1.5)  # noqa: S311
-        if began < self._defers_until:
-            pause *= 5  # so that a worker with the handler gets to the postponed entries first
-        # Redis looks through all that is pending, which in a long outage may be millions.
-        self._next_sweep = began + min(max(10 * (time.monotonic() - began), pause), 2)
+            self._sweeping = dict.fromkeys(self._in_turn(), "-")
+        found = await self._search(redis, self._sweeping, max(limit // 2, 1), self._idle_ms)
+        self._are_new_ones_next = bool(found)
+        if not self._sweeping:
+            # At random, or one worker could always be first, even for types that it cannot handle.
+            pause = _SWEEP_SECONDS * random.uniform(0.5, 1.5)  # noqa: S311
+            if began < self._defers_until:
+                pause *= 5  # so that a worker with the handler gets to the postponed entries first
+            # Redis looks through all that is pending, which in a long outage may be millions.
+            self._next_sweep = began + min(max(10 * (time.monotonic() - began), pause), 2)
+        return found
+
+    async def _search(
+        self, redis: Any, starts: dict[str, str], limit: int, idle_ms: int
+    ) -> list[Delivery]:
+        """Claim pending entries that have been idle for so long. `starts` has the streams that are
+        left to search, each with where to go on.
+        """
+        # One stream's at a time: if the next one failed, these would be leased but never run.
+        while starts:
+            stream, start = next(iter(starts.items()))
+            arguments = self._idle_ms, limit, _FETCH_BYTES, start, idle_ms
+            last, entries = await self._run(redis, scripts.RECLAIM, stream, *arguments)
+            if last:
+                starts[stream] = f"({last.decode()}"
+            else:
+                del starts[stream]
+            if found := list(self._reclaimed(stream, entries)):
+                self._leases.add(found)
+                self._in_hash.update(found)
+                return found
         return []
 
-    async def _reclaim(
-        self, redis: Any, stream: str, limit: int, idle_ms: int, start: str
-    ) -> tuple[list[Delivery], str | None]:
-        """Also the id of the last entry that it met."""
-        held, found, entry_id = self._held[stream], [], None
-        # An entry that was dead-lettered comes back only if it has been replayed since.
-        known = {it.id for it in held.values() if it not in self._dead_lettered}
-        entries = await self._run(
-            redis, scripts.RECLAIM, stream, idle_ms, limit, _FETCH_BYTES, start
-        )
+    def _reclaimed(self, stream: str, entries: list[Any]) -> Iterator[Delivery]:
         for raw_id, fields, crashes, failed, alone, progress in entries:
-            entry_id = raw_id.decode()
+            in_hand = self._leases.get(stream, entry_id := raw_id.decode())
             if not fields:
                 log.error("%s was trimmed from %s before it was handled", entry_id, stream)
-            elif entry_id not in known:
-                held[entry_id] = delivery = wire.delivery_of(stream, entry_id, pairs(fields))
+            # An entry that was dead-lettered comes back only if it has been replayed since.
+            elif not in_hand or in_hand in self._dead_lettered:
+                delivery = wire.delivery_of(stream, entry_id, pairs(fields))
                 delivery.attempt, delivery.crashes = failed + 1, crashes
                 delivery.crashed_alone = bool(alone and crashes)
                 delivery.progress = progress_in(progress)
-                self._reclaimed.add(delivery)
-                found.append(delivery)
-        return found, entry_id
+                yield delivery
 
     async def _read(self, redis: Any, limit: int) -> list[Delivery]:
         for stream in self._in_turn():
@@ -318,7 +331,11 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
                     *(missed, stream, self.names.group),
                 )
             if entries:
-                return self._hold(stream, entries)
+                return self._lease(stream, entries)
+        return []
+
+    async def _wait(self, redis: Any) -> list[Delivery]:
+        """For the next new entry."""
         streams = self.names.sources
         if len(streams) > 1 and self.has_slots:  # One command cannot wait for several slots.
             await asyncio.sleep(_SWEEP_SECONDS / 5)
@@ -328,11 +345,11 @@ class RedisConsumer(RedisSender, Consumer, Redelivers, Leases, CountsCrashes, Te
             *("COUNT", 1, "BLOCK", int(_SWEEP_SECONDS * 1000)),
             *("STREAMS", *streams, *(">" for _ in streams)),
         )
-        return [it for name, entries in reply or () for it in self._hold(name.decode(), entries)]
+        return [it for name, entries in reply or () for it in self._lease(name.decode(), entries)]
 
-    def _hold(self, stream: str, entries: list[Any]) -> list[Delivery]:
+    def _lease(self, stream: str, entries: list[Any]) -> list[Delivery]:
         found = [wire.delivery_of(stream, raw.decode(), pairs(fields)) for raw, fields in entries]
-        self._held[stream] |= {each.id: each for each in found}
+        self._leases.add(found)
         return found
 
     def _in_turn(self) -> list[str]:

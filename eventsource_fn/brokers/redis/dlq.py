@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Sequence
 
-from ...engine.values import REPLAY_COUNT, DeadLetter
+from msgspec.structs import replace
+
+from ...engine.letters import DeadLetter
+from ...engine.progress import LETTER_PROGRESS, progress_in
+from ...engine.values import REPLAY_COUNT
+from ..letters import progress_field
 from ..port import DeadLetterBrowser
 from . import scripts, wire
 from .client import pairs
@@ -37,9 +42,14 @@ class RedisDeadLetters(RedisSender, DeadLetterBrowser):
                     await redis.execute_command("XPENDING", stream, group)
                 entry_id = letter.headers.get("original_message_id")
                 keys = await self.keys_of(redis, stream)
-                if not (entry_id and await scripts.REVIVE.run(redis, keys, group, "", entry_id)):
+                progress = replace(
+                    progress_in(letter.headers.get(LETTER_PROGRESS, "")), replayed=True
+                )
+                arguments = group, "", entry_id, progress.text()
+                if not (entry_id and await scripts.REVIVE.run(redis, keys, *arguments)):
                     copy = wire.copy_for(group, wire.original_of(letter.receipt), letter.event_id)
-                    await redis.xadd(stream, {**copy, REPLAY_COUNT.encode(): b"1"})
+                    added = wire.encoded({REPLAY_COUNT: "1", **progress_field(letter)})
+                    await redis.xadd(stream, copy | added)
 
     async def remove(self, letters: Sequence[DeadLetter]) -> None:
         async with self.server.using(f"remove from {self.names.dlq} on") as redis:

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from ...codec.encoding import Message
 from ...engine.clock import FastForward
-from ...engine.values import Cause, Delivery, Progress
+from ...engine.letters import Cause
+from ...engine.values import Delivery, Verdict
 from ..emulation import Emulation
-from ..port import DeadLetterWriter, Redelivers, Settings
+from ..port import DeadLetterWriter, Settings
 from . import wire
 
 
-class RedisEmulation(Emulation, DeadLetterWriter, Redelivers):
+class RedisEmulation(Emulation, DeadLetterWriter):
     system = "redis"
 
     def __init__(self, settings: Settings, clock: FastForward) -> None:
@@ -26,11 +27,18 @@ class RedisEmulation(Emulation, DeadLetterWriter, Redelivers):
             entry_id = f"{self.next_number()}-0"
             self.ready.append(wire.delivery_of(self.destination, entry_id, wire.fields_of(message)))
 
-    async def redeliver(self, delivery: Delivery, delay: float, progress: Progress) -> None:
-        reclaimed = wire.delivery_of(delivery.origin, delivery.id, delivery.receipt)
-        reclaimed.attempt, reclaimed.progress = progress.attempt, progress
-        reclaimed.sent_at = delivery.sent_at
-        self.return_later(delivery, reclaimed, delay)
+    def keeps_progress_of(self, verdict: Verdict) -> bool:
+        return True
+
+    def take_back(self, verdict: Verdict) -> None:
+        delivery, progress = verdict.delivery, verdict.progress
+        if progress and verdict.goes_back:
+            reclaimed = wire.delivery_of(delivery.origin, delivery.id, delivery.receipt)
+            reclaimed.attempt, reclaimed.progress = progress.attempt, progress
+            reclaimed.sent_at = delivery.sent_at
+            self.return_later(verdict, reclaimed, verdict.delay)
+        elif progress:
+            delivery.progress = progress
 
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
         fields = wire.dead_letter_fields(delivery, cause, self._names.group)

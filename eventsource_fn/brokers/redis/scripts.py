@@ -11,6 +11,8 @@ from .client import Script
 
 # Owns the entries that no worker holds, so that renewing or leaving cannot touch them.
 WAITING = "waiting-retries"
+# An entry that a worker hands back at its stop is made to seem idle since 1970, and no other is.
+HANDED_BACK_IDLE_MS = 10**12
 
 _HELPERS = """
 local function now()
@@ -87,20 +89,23 @@ return {found, missed, math.max(unread - #found, 0)}
 """
 )
 
-# Claims entries that have been idle for so long, from an id on. With an idle time of 0 it takes
-# every pending one, due or not. Returns {id, fields, crashes, failed attempts, crashed alone,
-# progress} per entry; no fields if it has been trimmed.
+# Takes the group's idle time, a count, a size, the id to start from, and how long the entries that
+# it claims must have been idle. With 0 it takes every pending one, due or not. Returns the last id
+# that it met, unless that was the last there is, and {id, fields, crashes, failed attempts, crashed
+# alone, progress} per entry; no fields if it has been trimmed.
 RECLAIM = Script(
     _PRELUDE
     + """
 local idle, limit, bytes, from = tonumber(ARGV[3]), ARGV[4], tonumber(ARGV[5]), ARGV[6]
-local time, found = now(), {}
-for _, pending in ipairs(redis.call('XPENDING', stream, group, 'IDLE', idle, from, '+', limit)) do
+local least, time, found, last = ARGV[7], now(), {}, ''
+local all = redis.call('XPENDING', stream, group, 'IDLE', least, from, '+', limit)
+for _, pending in ipairs(all) do
   if bytes <= 0 then break end
   local id, owner, deliveries = pending[1], pending[2], pending[4]
+  last = id
   local failed, due, progress = string.match(
     redis.call('HGET', attempts, id) or '0 0', '(%d+) (%d+) ?(.*)')
-  if idle > 0 and tonumber(due) > time then
+  if least ~= '0' and tonumber(due) > time then
     park(id, 'IDLE', math.max(idle - (due - time), 0))
   else
     -- This consumer is alive, so an entry that it owns already has not been through a crash.
@@ -119,21 +124,25 @@ for _, pending in ipairs(redis.call('XPENDING', stream, group, 'IDLE', idle, fro
     end
   end
 end
-return found
+return {(bytes <= 0 or #all == tonumber(limit)) and last or '', found}
 """
 )
 
 # Takes the idle time, and then five arguments for each entry. Returns 0 for each one that has been
-# trimmed from the stream, and 1 for each other.
+# trimmed from the stream, and 1 for each other. With no delay, it only notes the entry's progress.
 REDELIVER = Script(
     _PRELUDE
     + """
 local idle, kept = tonumber(ARGV[3]), {}
 local function redeliver(id, failed, crashes, progress, delay)
   if not is_mine(id) then return 1 end
-  if #redis.call('XRANGE', stream, id, id) == 0 then return 0 end
   write_even_when_full(attempts)
-  redis.call('HSET', attempts, id, string.format('%d %d', failed, now() + delay) .. progress)
+  if delay == '' then
+    redis.call('HSET', attempts, id, failed .. ' 0 ' .. progress)
+    return 1
+  end
+  if #redis.call('XRANGE', stream, id, id) == 0 then return 0 end
+  redis.call('HSET', attempts, id, string.format('%d %d ', failed, now() + delay) .. progress)
   park(id, 'IDLE', math.max(idle - delay, 0), 'RETRYCOUNT', failed + crashes)
   return 1
 end
@@ -204,8 +213,9 @@ redis.call('XGROUP', 'DELCONSUMER', stream, group, consumer)
 """
 )
 
-# Makes an acknowledged entry pending again for this group alone. Returns 0 if it cannot:
-# the entry or the group is gone, or a worker has yet to acknowledge it.
+# Makes an acknowledged entry pending again for this group alone, as a retry that is long due, with
+# the progress given. Returns 0 if it cannot: the entry or the group is gone, or a worker has yet
+# to acknowledge it.
 REVIVE = Script(
     _PRELUDE
     + """
@@ -213,8 +223,8 @@ local id = ARGV[3]
 local pending = redis.pcall('XPENDING', stream, group, id, id, 1)
 if pending.err or pending[1] or #redis.call('XRANGE', stream, id, id) == 0 then return 0 end
 forget(id)
-redis.call('HSET', attempts, id, '0 0 {"replayed":true}')
-return #park(id, 'FORCE', 'TIME', 1, 'RETRYCOUNT', 0)
+redis.call('HSET', attempts, id, '0 0 ' .. ARGV[4])
+return #park(id, 'FORCE', 'IDLE', '10000000000', 'RETRYCOUNT', 0)
 """
 )
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from ...app.errors import BrokerError
 from ...codec.encoding import Message
-from ...engine.values import Cause, Delivery
+from ...engine.letters import Cause
+from ...engine.values import Delivery
 from ..coalescing import Coalescer
 from ..port import CONNECT_TIMEOUT, DeadLetterWriter, Sender, Settings
 from . import wire

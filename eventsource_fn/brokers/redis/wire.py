@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from ...codec.encoding import Message
-from ...engine.values import REPLAY_COUNT, REPLAY_GROUP, Cause, DeadLetter, Delivery, Source
+from ...engine.letters import Cause, DeadLetter
+from ...engine.progress import LETTER_PROGRESS
+from ...engine.values import REPLAY_COUNT, REPLAY_GROUP, Delivery, Source
 from ..letters import as_text, cause_fields, read_letter
 from ..port import Settings
 
@@ -18,6 +20,7 @@ _ORIGINAL_ID = b"original_message_id"
 _RETRY_COUNT = b"retry_count"
 # On the replayed copy of an entry whose id came from its place in the stream.
 _REPLAY_ID = "replay_event_id"
+_REPLAY_FIELDS = (REPLAY_GROUP, REPLAY_COUNT, _REPLAY_ID, LETTER_PROGRESS)
 
 _BODIES = (b"payload", b"__data__")  # The second is FastStream's.
 _BODY_ONLY = frozenset({"aggregate_version", "correlation_id", "causation_id", "actor_id"})
@@ -35,7 +38,7 @@ class Names:
             shared=True,
             ordered=settings.ordered,
             retry_in_place=settings.ordered,
-            remembers=True,
+            keeps_progress=True,
         )
 
     def workers_of(self, stream: str) -> str:
@@ -46,7 +49,7 @@ def fields_of(message: Message) -> Fields:
     headers = {k: v for k, v in message.headers_with_key().items() if k not in _BODY_ONLY}
     if "aggregate_id" in headers:
         headers.setdefault("tenant_id", "")
-    fields = _encoded(headers)
+    fields = encoded(headers)
     fields[b"payload"] = message.body
     return fields
 
@@ -69,13 +72,14 @@ def delivery_of(stream: str, entry_id: str, fields: Fields) -> Delivery:
 
 
 def dead_letter_fields(delivery: Delivery, cause: Cause, group: str) -> Fields:
-    added = _encoded(cause_fields(cause, group))
+    added = encoded(cause_fields(cause, group))
     added[_RETRY_COUNT] = added[b"dlq_retry_count"]
     if not isinstance(delivery.receipt, dict):  # It came from another source.
-        return {**_encoded(dict(delivery.headers)), b"payload": delivery.body or b"", **added}
+        return {**encoded(dict(delivery.headers)), b"payload": delivery.body or b"", **added}
     added |= {_ORIGINAL_ID: delivery.id.encode(), b"dlq_original_stream": delivery.origin.encode()}
     # An entry with no payload has the event's own fields, whose names may clash with ours.
-    hidden = {b"dlq_shadowed_" + k: v for k, v in delivery.receipt.items() if k in added}
+    clashes = (delivery.receipt.keys() & added.keys()) - {LETTER_PROGRESS.encode()}
+    hidden = {b"dlq_shadowed_" + name: delivery.receipt[name] for name in sorted(clashes)}
     return {**delivery.receipt, **hidden, **added}
 
 
@@ -93,7 +97,7 @@ def letter_of(entry_id: str, fields: Fields) -> DeadLetter:
 
 def copy_for(group: str, fields: Fields, event_id: str) -> Fields:
     """For when an entry must run again but is no longer in the stream. Our other groups skip it."""
-    return {**fields, **_encoded({REPLAY_GROUP: group, _REPLAY_ID: event_id})}
+    return {**fields, **encoded({REPLAY_GROUP: group, _REPLAY_ID: event_id})}
 
 
 def original_of(fields: Fields) -> Fields:
@@ -111,9 +115,9 @@ def _body_of(fields: Fields) -> bytes:
     text = {
         k.decode(errors="replace"): v.decode(errors="surrogateescape") for k, v in fields.items()
     }
-    text = {k: v for k, v in text.items() if k not in (REPLAY_GROUP, REPLAY_COUNT, _REPLAY_ID)}
+    text = {k: v for k, v in text.items() if k not in _REPLAY_FIELDS}
     return json.dumps(text, ensure_ascii=False).encode(errors="surrogateescape")
 
 
-def _encoded(headers: Mapping[str, str]) -> Fields:
+def encoded(headers: Mapping[str, str]) -> Fields:
     return {k.encode("utf-8", "replace"): v.encode("utf-8", "replace") for k, v in headers.items()}

@@ -13,11 +13,12 @@ from ...app.application import App
 from ...app.errors import NO_HANDLER, HandlerDispatchError, UnfinishedError
 from ...app.variables import DEDUPE_STORE, PREFIX
 from ...codec.encoding import Message
-from ...engine.dedupe import MemoryStore
-from ...engine.values import DONE, Cause, Delivery, Outcome, Verdict, publish_nowhere
+from ...engine.letters import Cause
+from ...engine.values import DONE, Delivery, Outcome, Verdict, publish_nowhere
 from ...hosts.function import Host
 from ...runtimes.aws import UnknownPayloadError, handler_for
 from ...runtimes.aws.payloads import LambdaContext
+from ...stores import open_store, stand_in_for_store
 from ..template.triggers import Trigger
 from ..template.values import Unknown, dig, known, text_of
 
@@ -52,7 +53,7 @@ class Player(ABC):
         host = Host(app)
         # Nothing may leave the process, whatever the variables name.
         host.report, host.outage_limit = self._hear, outage_limit
-        host.store = MemoryStore() if os.environ.get(DEDUPE_STORE) else None
+        host.open_store = stand_in_for_store if os.environ.get(DEDUPE_STORE) else open_store
         host.publish = host.publish and publish_nowhere
         host.dead_letter = host.dead_letter and _keep_dead_letter
         self._report, self._handler = report, handler_for(host)
@@ -67,7 +68,7 @@ class Player(ABC):
             answer = self._handler(payload, LambdaContext(self.timeout)) or {}
         except (HandlerDispatchError, UnknownPayloadError) as error:
             nothing = Verdict(
-                Outcome.RETRY, Delivery(b"", ""), "", "", 1, (), [(NO_HANDLER, error)]
+                Outcome.RETRY, Delivery(b"", ""), "", "", 1, (), failures=[(NO_HANDLER, error)]
             )
             self.verdicts = self.verdicts or {"": nothing}
             return None

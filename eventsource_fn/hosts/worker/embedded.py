@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Self
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, cast
 
 from ...app.application import App
 from ...app.errors import ConfigurationError
 from ...app.text import describe, one_line
-from ...app.units import seconds_in
 from ...app.variables import default_emit_to
 from ...brokers import EMULATIONS
 from ...brokers.address import Address
@@ -27,55 +26,29 @@ if TYPE_CHECKING:
 log = logging.getLogger("eventsource_fn")
 
 
+P = ParamSpec("P")
+
+
+def _taking(
+    declared: Callable[P, Options],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, App, str, P], None]]:
+    """Tells type checkers which keywords there are, so that they need not be listed again."""
+    return lambda function: cast(Any, function)
+
+
 class Worker:
     """`async with Worker(app, url):` consumes and fires schedules until the block ends.
 
     The options are `eventsource-fn worker`'s. It sets up no logging and no signal handler.
     """
 
-    def __init__(
-        self,
-        app: App,
-        url: str,
-        *,
-        group: str | None = None,
-        prefix: str | None = None,
-        source: str | Sequence[str] = (),
-        dlq: str | None = None,
-        emit_to: str | None = None,
-        max_retries: int | None = None,
-        retry_delay: float | None = None,
-        outage_limit: float | None = None,
-        concurrency: int | None = None,
-        pending_idle_ms: int = 60_000,
-        grace: float = 25.0,
-        drain: bool = False,
-        retention: str | timedelta | None = None,
-        no_jobs: bool = False,
-        health: str | None = None,
-    ) -> None:
+    @_taking(Options)
+    def __init__(self, app: App, url: str, **options: Any) -> None:
         require_a_server(url)
         self._app = app
-        self._options = Options(
-            broker=url,
-            group=group,
-            prefix=prefix,
-            sources=(source,) if isinstance(source, str) else tuple(source),
-            dlq=dlq,
-            emit_to=emit_to or default_emit_to(),
-            max_retries=max_retries,
-            retry_delay=retry_delay,
-            outage_limit=outage_limit,
-            concurrency=concurrency,
-            pending_idle_ms=pending_idle_ms,
-            grace=grace,
-            drain=drain,
-            retention=None if retention is None else seconds_in(retention, "retention"),
-            is_probed=health is not None,
-            fires_jobs=not no_jobs,
-        )
+        options["emit_to"] = options.get("emit_to") or default_emit_to()
+        self._options = Options(broker=url, **options)
         self._watched: Watched | None = None
-        self._address = health
         self._server = ExitStack()
         self._task: asyncio.Task[None] | None = None
 
@@ -98,8 +71,8 @@ class Worker:
             raise RuntimeError("this Worker is running already")
         # Only now, since handlers may be registered after the worker is made.
         self._watched = watched = Watched(self._app, self._options)
-        if self._address is not None:
-            self._server.enter_context(watched.serving(self._address))
+        if self._options.health is not None:
+            self._server.enter_context(watched.serving(self._options.health))
         self._task = task = asyncio.create_task(self._run(watched))
         try:
             while not task.done() and not watched.has_started:
@@ -133,7 +106,7 @@ class Watched(Observer):
         self.has_started = False
         self.on_start: Callable[[], object] = lambda: None
         self.metrics: Metrics | None = None
-        if options.is_probed:
+        if options.health is not None:
             from .metrics import Metrics
 
             self.metrics = Metrics(self.runner.manifest)

@@ -10,9 +10,10 @@ from ...app.application import App
 from ...brokers.emulation import Emulation
 from ...codec.encoding import Message
 from ...engine.clock import FastForward
-from ...engine.dedupe import MemoryStore
 from ...engine.values import Publish, publish_nowhere
-from .options import Options, settings_of
+from ...stores import stand_in_for_store
+from ...stores.port import Store
+from .options import Options
 from .runner import Observer, Runner
 from .scheduler import WallClock
 
@@ -28,16 +29,16 @@ class EmulatedRunner(Runner):
         wall_clock: WallClock | None = None,
     ) -> None:
         self.emulation = emulation or brokers.make_emulation(
-            options.broker, settings_of(app, options), FastForward()
+            options.broker, options.settings(options.applied_to(app)), FastForward()
         )
         self.emulation.when_empty = self._skip_or_wait
+        consumer, clock = self.emulation, self.emulation.clock
         super().__init__(
-            *(app, options, observer),
-            consumer=self.emulation,
-            store=MemoryStore(),  # whatever the variable says: no real event may be marked done
-            clock=self.emulation.clock,
-            wall_clock=wall_clock,
+            app, options, observer, consumer=consumer, clock=clock, wall_clock=wall_clock
         )
+
+    def _open_store(self) -> Store | None:
+        return stand_in_for_store(self.manifest)
 
     async def _send(self, chunks: Iterator[list[Message]]) -> None:
         self.emulation.unsent = chunks
@@ -53,5 +54,6 @@ class EmulatedRunner(Runner):
     async def _skip_or_wait(self) -> None:
         if self.options.drain and self._has_nothing_in_hand and await self.emulation.is_drained():
             return
-        if self._pump.has_acks or not self._service.is_idle or not self.emulation.clock.skip():
+        is_busy = self._pump.outflow.is_busy or not self._service.engine.is_idle
+        if is_busy or not self.emulation.clock.skip():
             await self._pump.changed(0.05)

@@ -11,9 +11,10 @@ from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histo
 from prometheus_client.exposition import generate_latest
 
 from ...app.manifest import Manifest
-from ...engine.calls import Call
+from ...engine.decide import Result
+from ...engine.execution import Execution
 from ...engine.telemetry import AGES, DURATIONS
-from ...engine.values import HandlerResult, Outcome, Readings, Verdict
+from ...engine.values import Outcome, Readings, Verdict
 
 
 class Metrics:
@@ -37,6 +38,13 @@ class Metrics:
         self._down = self._make(
             Gauge, "handler_down", "1 while it is down", "handler", multiprocess_mode="livemax"
         )
+        self._fills_hand = self._make(
+            Gauge,
+            "handler_fills_hand",
+            "1 while fetching waits for it",
+            "handler",
+            multiprocess_mode="livemax",
+        )
         # A series that starts at 1 shows no increase, so an alert would miss the first.
         for name in [*manifest.routes, manifest.label_of("")]:
             self._outcomes(name, Outcome.DEAD_LETTERED)
@@ -47,10 +55,10 @@ class Metrics:
         if verdict.cause and verdict.outcome is Outcome.DEAD_LETTERED:
             self._dead(event_type, verdict.cause.error_type).inc()
 
-    def measure(self, call: Call, result: HandlerResult) -> None:
-        success = "true" if result.error is None else "false"
-        self._duration(result.handler, success).observe(time.monotonic() - call.started)
-        self._age(result.handler).observe(call.age)
+    def measure(self, execution: Execution, result: Result) -> None:
+        name, success = execution.handler.name, "true" if result.error is None else "false"
+        self._duration(name, success).observe(time.monotonic() - execution.started)
+        self._age(name).observe(execution.age)
 
     def set(self, readings: Readings | None) -> None:
         if readings:
@@ -59,6 +67,7 @@ class Metrics:
                 self._backlog().set(readings.backlog)
             for name, is_down in readings.down.items():
                 self._down(name).set(is_down)
+                self._fills_hand(name).set(name == readings.paused_by)
 
     def text(self) -> bytes:
         """With the process's and the app's own, from the default registry."""

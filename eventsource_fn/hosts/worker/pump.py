@@ -1,4 +1,4 @@
-"""Move deliveries from a broker into the engine, and acknowledgements back."""
+"""Fetch for as long as some handler could use more, and keep the hand within its bounds."""
 
 from __future__ import annotations
 
@@ -6,96 +6,69 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import suppress
-from typing import Any, TypeVar
 
-from ...app.errors import BrokerError, FatalBrokerError
-from ...app.policy import backoff
-from ...brokers.port import (
-    MOST_BYTES_IN_HAND,
-    MOST_IN_HAND,
-    Consumer,
-    CountsCrashes,
-    Leases,
-    TellsTypes,
-)
-from ...engine.lanes import Lanes
-from ...engine.values import DONE, Delivery, Verdict
-
-T = TypeVar("T")
+from ...app.text import one_line
+from ...brokers.letters import as_text
+from ...brokers.port import MOST_BYTES_IN_HAND, MOST_IN_HAND
+from ...engine.backlog import Backlog
+from ...engine.intake import Intake
+from ...engine.values import Delivery
+from ..service import Service
+from .link import Link
+from .outflow import Outflow
 
 log = logging.getLogger("eventsource_fn")
 
-_MOST_KNOWN_TYPES = 1_000
+_CALL_BYTES = 300  # A message with hundreds of handlers weighs more than its body.
+_SMALL_FETCH = 64
+_TENDING_SECONDS = 0.25
+_PAUSED_SECONDS, _QUIET_SECONDS = 1.0, 60.0
 
 
 class Pump:
-    """Bounds what is in hand, batches acknowledgements, and rides out outages."""
-
-    def __init__(self, consumer: Consumer, lanes: Callable[[], Lanes[Any]]) -> None:
-        self._lanes = lanes
-        # When each type was asked for, and the answer.
-        self._lookups: dict[str, tuple[float, bool]] = {}
-        self._fetch_began = math.inf
-        self._looking_up = asyncio.Lock()
-        self._consumer = consumer
+    def __init__(self, link: Link, service: Service) -> None:
+        self._link, self._service = link, service
+        self.outflow = Outflow(link, service, self._forget)
         self._sizes: dict[Delivery, int] = {}  # of everything fetched and not yet settled
         self._bytes = 0
         self._typical_size = 1
-        self._acks: list[Delivery] = []
-        self._unacked = 0  # finished, whether still in `_acks` or on their way
-        self._has_acks = asyncio.Event()
-        self._flushing = asyncio.Lock()
+        self._fetch_began = math.inf
         self._changed = asyncio.Event()
-        self.is_down = False
+        self._is_out_of_room = False
+        self._paused_since = math.inf
+        self._logged_at = -math.inf
+
+    def attach(self, intake: Intake) -> None:
+        self._intake = self.outflow.intake = intake
+        self._backlog = Backlog(self._service.engine, intake, self._link.consumer.prefetch)
+        self._service.engine.scheduler.on_start = self._notice_demand
 
     @property
     def is_empty(self) -> bool:
         return not self._sizes
 
     @property
-    def has_acks(self) -> bool:
-        return self._unacked > 0
-
-    @property
     def fetching_for(self) -> float:
         """Since the last try began, whether that has failed or not."""
         return max(time.monotonic() - self._fetch_began, 0)
 
-    @property
-    def room(self) -> int:
-        """How many deliveries to ask for."""
-        capacity, lanes = self._consumer.capacity, self._lanes()
-        if 2 * lanes.ready_count > max(capacity, 2):
-            return 0  # There is plenty to do, and a later fetch will be a larger one.
-        # Those that wait in hand must not keep other events from being fetched.
-        capacity = max(capacity, min(capacity + lanes.parked_count, MOST_IN_HAND))
-        # Finished ones give up their places at once, so that a read and an ack travel together.
-        by_count = capacity - len(self._sizes) + min(self._unacked, capacity)
-        by_bytes = (MOST_BYTES_IN_HAND - self._bytes) // self._typical_size
-        return max(min(by_count, by_bytes), 0 if self._sizes else 1)
-
-    async def fetch(self) -> list[Delivery]:
+    async def fetch(self) -> bool:
+        """Whether anything came. With no room, it waits a little for that to change."""
+        await self._let_handlers_catch_up()
         self._changed.clear()
-        deliveries = await self.until_it_works(self._try_to_fetch)
-        if deliveries:
-            sizes = [len(delivery.body or b"") for delivery in deliveries]
+        self._is_out_of_room = not self._room
+        if deliveries := await self._link.until_it_works(self._try_to_fetch):
+            messages = await self._service.submit(self._intake, deliveries)
+            sizes = [len(it.delivery.body or b"") + _CALL_BYTES * len(it.calls) for it in messages]
             self._sizes.update(zip(deliveries, sizes, strict=True))
             self._bytes += sum(sizes)
             self._typical_size = max(sum(sizes) // len(sizes), 1)
-        return deliveries
-
-    def settle(self, verdict: Verdict) -> None:
-        if verdict.outcome in DONE:
-            if not self._acks:
-                self._has_acks.set()
-            self._acks.append(verdict.delivery)
-            self._unacked += 1
-        elif not verdict.is_in_place:
-            self._forget([verdict.delivery])
-        else:
-            self.nudge()
+            await asyncio.sleep(0)
+        elif self._is_out_of_room:
+            await self.changed(0.5)
+        return bool(deliveries)
 
     def nudge(self) -> None:
         self._changed.set()
@@ -106,78 +79,75 @@ class Pump:
             async with asyncio.timeout(timeout):
                 await self._changed.wait()
 
-    async def keep_acking(self) -> None:
-        # No timer: whatever finishes while one batch is on its way makes up the next.
+    async def keep_tending(self) -> None:
+        """See to the messages that wait in hand."""
+        intake, engine = self._intake, self._service.engine
         while True:
-            await self._has_acks.wait()
-            await self.flush()
+            await asyncio.sleep(_TENDING_SECONDS)
+            if revoked := [it for it in intake.unsettled.values() if it.delivery.revoked]:
+                engine.stop(revoked)
+            self._backlog.share(self._is_full)
+            for verdict in self._backlog.unsaved():
+                self.outflow.settle(verdict)
+            self._report_a_pause()
+            self._notice_demand()
 
-    async def flush(self) -> None:
-        async with self._flushing:
-            self._has_acks.clear()
-            batch, self._acks = self._acks, []
-            try:
-                if batch:
-                    await self.until_it_works(lambda: self._consumer.ack(batch))
-            except asyncio.CancelledError:
-                self._acks = batch + self._acks
-                raise
-            self._unacked -= len(batch)
-            self._forget(batch)
+    @property
+    def _free(self) -> int:
+        by_bytes = (MOST_BYTES_IN_HAND - self._bytes) // self._typical_size
+        return max(min(MOST_IN_HAND - len(self._sizes), by_bytes), 0 if self._sizes else 1)
 
-    async def keep_renewing(self) -> None:
-        while isinstance(self._consumer, Leases):
-            await asyncio.sleep(self._consumer.renew_every)
-            await self.until_it_works(self._consumer.renew)
+    @property
+    def _is_full(self) -> bool:
+        return len(self._sizes) > 0.9 * MOST_IN_HAND or self._bytes > 0.9 * MOST_BYTES_IN_HAND
 
-    async def mark_alone(self, delivery: Delivery, is_alone: bool) -> None:
-        if is_alone:
-            await self.flush()  # A crash would otherwise count against those that have finished.
-        if isinstance(consumer := self._consumer, CountsCrashes):
-            await self.until_it_works(lambda: consumer.mark_alone(delivery, is_alone))
+    @property
+    def _room(self) -> int:
+        """How many deliveries to ask for."""
+        if self.outflow.unacked > 2 * max(self._link.consumer.prefetch, _SMALL_FETCH):
+            return 0  # A crash would repeat all that the broker has yet to hear of.
+        if MOST_IN_HAND - len(self._sizes) < _SMALL_FETCH:
+            return 0
+        return min(self._backlog.demand, self._free)
 
-    async def is_handled_elsewhere(self, event_type: str) -> bool:
-        if not isinstance(consumer := self._consumer, TellsTypes):
-            return False
-        fresh_from = time.monotonic() - consumer.answers_last
-        async with self._looking_up:
-            asked_at, answer = self._lookups.get(event_type, (-math.inf, False))
-            if asked_at < fresh_from:
-                if len(self._lookups) >= _MOST_KNOWN_TYPES:
-                    self._lookups.clear()
-                asked_at = time.monotonic()
-                answer = await self.until_it_works(lambda: consumer.is_handled(event_type))
-                self._lookups[event_type] = asked_at, answer
-        return answer
-
-    async def until_it_works(self, call: Callable[[], Awaitable[T]]) -> T:
-        """An outage of the broker costs one log line, and its end another."""
-        tries = 0
-        is_reporter = False
-        try:
-            while True:
-                try:
-                    result = await call()
-                except FatalBrokerError:
-                    raise
-                except BrokerError as error:
-                    if not self.is_down:
-                        log.warning("%s; trying again until it works", error)
-                        self.is_down = is_reporter = True
-                    tries += 1
-                    await asyncio.sleep(backoff(tries, longest=5))
-                else:
-                    if is_reporter:
-                        log.info("the broker is back")
-                    return result
-        finally:
-            self.is_down = self.is_down and not is_reporter
+    async def _let_handlers_catch_up(self) -> None:
+        """Reading past a handler's calls gains nothing while only the processor holds them up."""
+        scheduler, started = self._service.engine.scheduler, -1
+        while started != scheduler.started and self._backlog.has_plenty_to_do and self._room:
+            started = scheduler.started
+            for _ in range(3):  # A run that never waits takes two rounds of the loop.
+                await asyncio.sleep(0)
 
     def _try_to_fetch(self) -> Awaitable[list[Delivery]]:
         self._fetch_began = time.monotonic()
-        return self._consumer.fetch(self.room)
+        return self._link.consumer.fetch(self._room)
+
+    def _notice_demand(self) -> None:
+        if self._is_out_of_room and self._room:
+            self._is_out_of_room = False
+            self._changed.set()
 
     def _forget(self, deliveries: list[Delivery]) -> None:
         sizes = self._sizes
         self._bytes -= sum([sizes.pop(delivery, 0) for delivery in deliveries])
         self._changed.set()
+
+    def _report_a_pause(self) -> None:
+        now, service = time.monotonic(), self._service
+        if not (self._link.consumer.is_holding_back or (self._is_full and self._backlog.demand)):
+            self._paused_since, service.paused_by = math.inf, None
+        elif self._paused_since == math.inf:
+            self._paused_since = now
+        elif now - self._paused_since >= _PAUSED_SECONDS and (culprit := self._backlog.culprit()):
+            self._paused_since, (service.paused_by, key) = now, culprit
+            if now - self._logged_at >= _QUIET_SECONDS:
+                self._logged_at = now
+                name = (
+                    key[-1] if isinstance(key, tuple) else key
+                )  # A source's key has its topic too.
+                log.warning(
+                    "fetching pauses with %d messages in hand, which mostly wait for %s%s",
+                    len(self._sizes),
+                    service.paused_by,
+                    f" on the key {one_line(as_text(name))}" if key is not None else "",
+                )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import logging
+import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, suppress
 from datetime import datetime
@@ -12,7 +13,7 @@ from datetime import datetime
 import msgspec
 
 from ... import brokers
-from ...app.application import App, manifest_of
+from ...app.application import App
 from ...app.errors import BrokerError, ConfigurationError
 from ...app.events import tick_of
 from ...brokers.port import (
@@ -20,25 +21,25 @@ from ...brokers.port import (
     Consumer,
     DeadLetterWriter,
     Rebalances,
-    Redelivers,
     Sender,
     TellsTypes,
     Trims,
 )
 from ...brokers.publisher import Publisher, batches, outlet_of, publish_with
 from ...codec.encoding import Message
-from ...engine.calls import Call
 from ...engine.clock import Clock
-from ...engine.decide import Rules
-from ...engine.dedupe import DedupeStore
+from ...engine.decide import Result
+from ...engine.execution import Execution
 from ...engine.intake import Intake, Outlets
-from ...engine.values import Delivery, HandlerResult, Publish, Readings, Source, Verdict
+from ...engine.values import Delivery, Publish, Readings, Source, Verdict
 from ...stores import open_store
+from ...stores.port import Store
 from ..service import Service
 from .chores import keep_counting, keep_trimming
 from .health import READY, Health
+from .link import Link
 from .monitor import LoopMonitor
-from .options import Options, policy_of, settings_of
+from .options import Options
 from .pump import Pump
 from .scheduler import WallClock, keep_schedule
 
@@ -57,7 +58,7 @@ Feed = Callable[[], Awaitable[list[Message]]]
 class Observer:
     """Hears what a runner does."""
 
-    measure: Callable[[Call, HandlerResult], object] | None = None  # hears of every call
+    measure: Callable[[Execution, Result], object] | None = None  # hears of every run
 
     def started(self, runner: Runner) -> None:
         pass
@@ -77,30 +78,29 @@ class Runner:
         observer: Observer | None = None,
         *,
         consumer: Consumer | None = None,
-        store: DedupeStore | None = None,
         clock: Clock | None = None,
         wall_clock: WallClock | None = None,
     ) -> None:
-        self.manifest = manifest_of(app)
+        self.manifest = options.applied_to(app)
         self.options = options
         self._app = app
-        self._policy = policy_of(app, options)
-        self._settings = settings_of(app, options)
+        self._settings = options.settings(self.manifest)
         self.consumer = consumer or brokers.make_consumer(self._settings)
-        self._store = store or open_store(self.manifest, options.dedupe_store)
+        self._store = self._open_store()
         self._emit_to = (
             Publisher(options.emit_to, prefix=options.prefix) if options.emit_to else None
         )
         self._observer = observer or Observer()
         self._clock = clock
         self._wall_clock = wall_clock or WallClock()
-        self._pump = Pump(self.consumer, lambda: self._service.lanes)
+        self._link = Link(self.consumer)
         self._running_ticks = 0
         self._stopping = asyncio.Event()
         self._monitor = LoopMonitor()
         self._phase = Health()
         self._is_being_fed = False
-        if options.retention and not isinstance(self.consumer, Trims):
+        self._retention = options.retention_seconds()
+        if self._retention and not isinstance(self.consumer, Trims):
             raise ConfigurationError(
                 "retention is for Redis: other brokers remove what is finished by themselves"
             )
@@ -122,28 +122,28 @@ class Runner:
             return self._phase
         if self._service.has_failed:
             return Health(False, False, "the app has failed")
-        if self._service.watchdog.is_out_of_threads:
-            return Health(False, False, "handlers that ran out of time take up every thread")
         if self._stopping.is_set():
             return Health(problem="stopping")
         if self._pump.fetching_for > _LONGEST_FETCH:
             return Health(False, False, "the broker's client has neither answered nor failed")
-        return Health(problem="the broker is away") if self._pump.is_down else READY
+        return Health(problem="the broker is away") if self._link.is_down else READY
 
     def readings(self) -> Readings | None:
         return self._service.readings() if self._phase is READY else None
 
     async def run(self, messages: Iterable[Message] = (), feed: Feed | None = None) -> None:
         """Publish `messages`, then consume until stopped or, with `drain`, nothing is left."""
-        self._service = service = Service(self._settings.concurrency, self._clock, self.stop)
+        hang_limit = self.options.hang_limit(self.manifest)
+        service = Service(
+            self._store, clock=self._clock, hang_limit=hang_limit, on_failure=self.stop
+        )
+        self._service, self._pump = service, Pump(self._link, service)
         async with AsyncExitStack() as stack:
             stack.callback(setattr, self, "_phase", Health(False, False, "stopped"))
             stack.push_async_callback(self._app.close)  # for handlers that call `app.dispatch`
             stack.push_async_callback(service.close)
-            if self._store:
-                service.own(self._store.close)
             service.own(self._leave)
-            service.tasks.start(self._monitor.run(service.watchdog.handler_of))
+            service.tasks.start(self._monitor.run(service.engine.watchdog.handler_of))
             if not await self._connect(self.consumer.subscribe):
                 return
             if self.dlq in self.consumer.source.name.split(","):
@@ -155,12 +155,12 @@ class Runner:
                 if not await self._connect(self._emit_to.__aenter__):
                     return
             publish = self._emit_target()
-            service.tasks.start(self._pump.keep_renewing())
-            if not await self._unless_stopped(service.start(self.manifest, self._store)):
+            service.tasks.start(self._link.keep_extending())
+            if not await self._unless_stopped(service.start(self.manifest)):
                 return await service.raise_failure()
             intake = self._intake(publish)
             # On Kafka this can take as long as a rebalance.
-            if await self._unless_stopped(self._pump.until_it_works(self.consumer.join)):
+            if await self._unless_stopped(self._link.until_it_works(self.consumer.join)):
                 self._phase = READY
                 self._observer.started(self)
             await self._send(batches(messages))
@@ -168,6 +168,9 @@ class Runner:
                 self._is_being_fed = True
                 service.tasks.start(self._keep_sending(feed))
             await self._work(intake)
+
+    def _open_store(self) -> Store | None:
+        return open_store(self.manifest, self.options.broker)
 
     @property
     def _has_nothing_in_hand(self) -> bool:
@@ -180,7 +183,7 @@ class Runner:
         self._is_being_fed = False
 
     async def _send_later(self, messages: list[Message]) -> None:
-        await self._pump.until_it_works(lambda: self.consumer.send(messages))
+        await self._link.until_it_works(lambda: self.consumer.send(messages))
 
     async def _send(self, chunks: Iterator[list[Message]]) -> None:
         for chunk in chunks:
@@ -189,47 +192,45 @@ class Runner:
                 raise BrokerError("stopped before every event was published")
             await self.consumer.send(chunk)
 
-    def _rules(self) -> Rules:
-        is_cut_off = isinstance(self.consumer, TellsTypes) and not self.consumer.can_tell
-        return Rules.of(
-            self.consumer.source,
-            self._policy,
-            is_worker=True,
-            has_dlq=bool(self.dlq),
-            keeps_unknown=self.manifest.keeps_unknown or is_cut_off,
-        )
-
     def _intake(self, publish: Publish | None) -> Intake:
-        consumer, pump = self.consumer, self._pump
+        consumer, outflow, engine = self.consumer, self._pump.outflow, self._service.engine
 
         async def is_handled_elsewhere(event_type: str) -> bool:
-            answer = await pump.is_handled_elsewhere(event_type)
-            intake.rules = self._rules()  # The consumer's `can_tell` may have changed.
+            answer = await self._link.is_handled_elsewhere(event_type)
+            can_tell = not isinstance(consumer, TellsTypes) or consumer.can_tell
+            intake.rules = msgspec.structs.replace(intake.rules, skips_unknown=skips and can_tell)
             return answer
 
+        def report(verdict: Verdict) -> None:
+            outflow.settle(verdict)
+            self._observer.attempt(verdict)
+
+        async def give_up(deliveries: Sequence[Delivery]) -> None:
+            messages = [intake.unsettled[each] for each in deliveries if each in intake.unsettled]
+            engine.stop(messages)
+            ends = time.monotonic() + self.options.grace
+            while not all(message.verdict for message in messages) and time.monotonic() < ends:
+                await asyncio.sleep(0.02)
+            await outflow.flush()
+
         outlets = Outlets(
-            report=self._report,
+            report=report,
             measure=self._observer.measure,
             publish=publish,
             dead_letter=consumer.dead_letter if isinstance(consumer, DeadLetterWriter) else None,
-            redeliver=consumer.redeliver if isinstance(consumer, Redelivers) else None,
             is_handled_elsewhere=is_handled_elsewhere,
-            mark_alone=pump.mark_alone,
-            on_wait=pump.nudge,
+            mark_alone=outflow.mark_alone,
         )
-        intake = Intake(self._rules(), outlets)
-
-        async def give_up(deliveries: Sequence[Delivery]) -> None:
-            await intake.give_up(deliveries, self.options.grace)
-            await pump.flush()
-
+        intake = self._service.open(consumer.source, outlets, is_worker=True)
+        skips = intake.rules.skips_unknown
+        self._pump.attach(intake)
         if isinstance(consumer, Rebalances):
             consumer.give_up = give_up
         return intake
 
     async def _connect(self, step: Callable[[], Awaitable[object]]) -> bool:
-        if self.options.is_probed:
-            return await self._unless_stopped(self._pump.until_it_works(step))
+        if self.options.health is not None:  # Its readiness tells that the broker is away.
+            return await self._unless_stopped(self._link.until_it_works(step))
         await step()
         return True
 
@@ -246,58 +247,49 @@ class Runner:
         return not self._stopping.is_set()
 
     async def _work(self, intake: Intake) -> None:
-        pump, service, publish = self._pump, self._service, intake.outlets.publish
-        consuming = service.tasks.start(self._consume(intake))
-        self._start_chores(intake)
-        service.tasks.start(pump.keep_acking())
-        fire, announce = functools.partial(self._fire, publish), self._observer.next_due
-        for job, schedule in self.manifest.schedules.items() if self.options.fires_jobs else ():
+        pump, service, options = self._pump, self._service, self.options
+        consuming = service.tasks.start(self._consume())
+        service.tasks.start(pump.outflow.keep_acking())
+        service.tasks.start(pump.keep_tending())
+        is_watched = options.health is not None or intake.telemetry
+        if is_watched and options.broker not in brokers.EMULATIONS:
+            service.tasks.start(keep_counting(self._settings, service))
+        if self._retention and isinstance(self.consumer, Trims):
+            service.tasks.start(keep_trimming(self.consumer, self._retention))
+        fire = functools.partial(self._fire, intake.outlets.publish)
+        announce = self._observer.next_due
+        for job, schedule in () if options.no_jobs else self.manifest.schedules.items():
             service.tasks.start(keep_schedule(job, schedule, fire, announce, self._wall_clock))
         await self._stopping.wait()
         pump.nudge()
-        await service.stop(self.options.grace)
+        ends = time.monotonic() + options.grace
+        await service.stop(options.grace)
         # Let the last read end. If it were cancelled, what it took could not be handed back.
         await asyncio.wait([consuming], timeout=2)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(pump.flush(), CONNECT_TIMEOUT)
+        # Progress may take long to write, for a full hand. A broker that is away is not waited for.
+        while pump.outflow.is_busy:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(pump.outflow.flush(), CONNECT_TIMEOUT)
+            if self._link.is_down or time.monotonic() > ends:
+                break
         await service.raise_failure()
-        if self.options.drain and self.options.retention and isinstance(self.consumer, Trims):
-            await self.consumer.trim(self.options.retention)
+        if options.drain and self._retention and isinstance(self.consumer, Trims):
+            await self.consumer.trim(self._retention)
 
-    def _start_chores(self, intake: Intake) -> None:
-        service, options = self._service, self.options
-        if intake.telemetry:
-            intake.telemetry.services.add(service)
-        if (options.is_probed or intake.telemetry) and options.broker not in brokers.EMULATIONS:
-            service.tasks.start(keep_counting(self._settings, service))
-        if options.retention and isinstance(self.consumer, Trims):
-            service.tasks.start(keep_trimming(self.consumer, options.retention))
-
-    async def _consume(self, intake: Intake) -> None:
-        pump, is_drained = self._pump, self.consumer.is_drained
+    async def _consume(self) -> None:
         while not self._stopping.is_set():
             # Judged before the fetch, since what finishes during it may have emitted more.
-            was_idle, had_room = self._has_nothing_in_hand, pump.room
-            if deliveries := await pump.fetch():
-                self._service.submit(intake, deliveries)
-                await asyncio.sleep(0)
-            elif was_idle and self.options.drain and await pump.until_it_works(is_drained):
+            may_end = self.options.drain and self._has_nothing_in_hand
+            is_empty = not await self._pump.fetch()
+            if may_end and is_empty and await self._link.until_it_works(self.consumer.is_drained):
                 self.stop()
-            elif not had_room:
-                await pump.changed(0.5)
-
-    def _report(self, verdict: Verdict) -> None:
-        self._pump.settle(verdict)
-        self._observer.attempt(verdict)
 
     async def _fire(self, publish: Publish | None, job: str, due: datetime) -> None:
         if self._stopping.is_set():
             return
-        rules = Rules.of(TICKS, self._policy, is_worker=True, has_dlq=False)
         observer = self._observer
-        intake = Intake(
-            rules, Outlets(report=observer.attempt, measure=observer.measure, publish=publish)
-        )
+        outlets = Outlets(report=observer.attempt, measure=observer.measure, publish=publish)
+        intake = self._service.open(TICKS, outlets, is_worker=True)
         tick = tick_of(job, due)
         self._running_ticks += 1
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import functools
 import logging
 import math
 import os
@@ -22,7 +23,7 @@ from ...codec.aws_events import DynamoDBChange, S3Event, S3ObjectCreated, S3Obje
 from ...engine.tasks import close_loop
 from ...engine.threads import is_in_event_loop
 from ...engine.values import DONE, Verdict, raise_unless_done
-from ...hosts.function import Host
+from ...hosts.function import Host, all_unless_done
 from .triggers import Batch, UnknownPayloadError, names_no_type, recognise
 from .visibility import Visibility
 
@@ -69,7 +70,10 @@ def handler_for(host: Host, visibility: Visibility | None = None) -> Callable[[A
             batch.source = replace(batch.source, ordered=True)
         seconds_left = context.get_remaining_time_in_millis() / 1000 if context else None
         with _loop.lock:
-            invocation = host.invoke(batch.source, batch.deliveries, seconds_left, context)
+            again = (
+                functools.partial(_redelivered, batch) if batch.kind in partial else all_unless_done
+            )
+            invocation = host.invoke(batch.source, batch.deliveries, seconds_left, context, again)
             try:
                 verdicts = _loop.get().run_until_complete(invocation)
             except NoThreadsError as error:
@@ -100,6 +104,15 @@ def partial_sources(text: str) -> frozenset[str]:
             f"{PARTIAL_BATCH} names {unknown[0]!r}; it takes any of {','.join(_PARTIAL_SOURCES)}"
         )
     return names
+
+
+def _redelivered(batch: Batch, verdicts: list[Verdict]) -> list[bool]:
+    """After a partial response, a queue repeats what has failed, and a shard all from there on."""
+    are_undone = [verdict.outcome not in DONE for verdict in verdicts]
+    if not batch.source.retry_in_place or not any(are_undone):
+        return are_undone
+    first = batch.identifiers.index(batch.identifiers[are_undone.index(True)])
+    return [place >= first for place in range(len(verdicts))]
 
 
 def _answer(batch: Batch, verdicts: list[Verdict], is_partial: bool) -> Response:

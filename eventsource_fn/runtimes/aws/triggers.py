@@ -68,7 +68,7 @@ def recognise(payload: Any, group: str, request_id: str | None) -> Batch:
         raise _unknown("the payload is empty, or not a JSON object")
     name, read = _trigger_of(payload)
     if read is None:
-        return _direct(payload, group, request_id or str(uuid.uuid4()))
+        return _direct(payload, group, request_id)
     try:
         batch = read(payload, group)
     except UnknownPayloadError:
@@ -77,6 +77,9 @@ def recognise(payload: Any, group: str, request_id: str | None) -> Batch:
         raise _unknown(f"this {name} payload is malformed ({describe(error)})") from None
     if not batch.deliveries:
         raise _unknown(f"this {name} payload has no records")
+    if batch.source.system != "aws_sqs":  # Only SQS counts its deliveries.
+        for delivery in batch.deliveries:
+            delivery.may_be_redelivered = True
     return batch
 
 
@@ -117,11 +120,12 @@ def names_no_type(payload: Record) -> UnknownPayloadError:
     )
 
 
-def _direct(payload: Any, group: str, request_id: str) -> Batch:
+def _direct(payload: Any, group: str, request_id: str | None) -> Batch:
     """Also EventBridge's events and ticks, whose envelopes the decoder opens."""
     system = "aws_eventbridge" if "detail-type" in payload else "aws_lambda"
     source = Source(system=system, name=group, refuses_untyped=True)
-    return Batch("direct", source, [Delivery(_json(payload), request_id)], [None])
+    delivery = Delivery(_json(payload), request_id or str(uuid.uuid4()), may_be_redelivered=True)
+    return Batch("direct", source, [delivery], [None])
 
 
 def _pipe(records: list[Any], group: str) -> Batch:

@@ -185,6 +185,7 @@ def _hub_delivery(hub: str, event: func.EventHubEvent, index: int, attempt: int)
         attempt,
         (hub, event.partition_key) if event.partition_key else None,
         sent_at=event.enqueued_time,
+        may_be_redelivered=True,  # After a crash, even the host's count starts again.
     )
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from .calls import Call
+from .execution import Execution
 from .threads import ThreadCall
 
 _Tokens = dict[ContextVar[Any], Token[Any]]
@@ -19,48 +19,48 @@ _Outcome = tuple[Any, BaseException | None, Context]
 _UNSET = object()
 
 
-class Lease:
+class ProviderThread:
     """The task and the thread see each other's changes to context variables."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+    def __init__(self, execution: Execution) -> None:
+        self._execution = execution
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread: ThreadCall | None = None
         self._is_abandoned = False
-        self._tokens_here: _Tokens = {}
-        self._tokens_there: _Tokens = {}
+        self._task_tokens: _Tokens = {}
+        self._thread_tokens: _Tokens = {}
 
     def close(self) -> None:
-        self._orders.put(None)
+        self._jobs.put(None)
 
     async def run(self, function: Callable[[], Any]) -> Any:
         """A thread cannot be stopped, and what it is using must not be closed under it. So the
         first cancellation is raised only once the function has returned.
         """
         done: asyncio.Future[_Outcome] = asyncio.get_running_loop().create_future()
-        self._thread = self._thread or ThreadCall(_serve, (self._orders,))
-        self._orders.put(partial(self._run_there, function, copy_context(), done))
+        self._thread = self._thread or ThreadCall(_serve, (self._jobs,))
+        self._jobs.put(partial(self._run_on_thread, function, copy_context(), done))
         if self._is_abandoned:
             raise asyncio.CancelledError
-        self._call.thread = self._thread
+        self._execution.thread = self._thread
         try:
             await asyncio.wait([done])
         except asyncio.CancelledError:
             self._is_abandoned = True
             await asyncio.wait([done])
-            self._is_abandoned, self._call.thread = False, None
+            self._is_abandoned, self._execution.thread = False, None
             raise
-        self._call.thread = None
+        self._execution.thread = None
         result, error, variables = done.result()
-        _mirror(variables, self._tokens_here)
+        _mirror(variables, self._task_tokens)
         if error is not None:
             raise error
         return result
 
-    def _run_there(
+    def _run_on_thread(
         self, function: Callable[[], Any], variables: Context, done: asyncio.Future[_Outcome]
     ) -> None:
-        _mirror(variables, self._tokens_there)
+        _mirror(variables, self._thread_tokens)
         try:
             outcome: _Outcome = function(), None, copy_context()
         except BaseException as error:
@@ -69,9 +69,9 @@ class Lease:
             done.get_loop().call_soon_threadsafe(done.set_result, outcome)
 
 
-def _serve(orders: SimpleQueue[Callable[[], None] | None]) -> None:
-    while order := orders.get():
-        order()
+def _serve(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
+    while job := jobs.get():
+        job()
 
 
 def _mirror(source: Context, tokens: _Tokens) -> None:

@@ -1,4 +1,4 @@
-"""One call of one handler, and the record of its failure."""
+"""One run of a handler's function, on one call or on a batch, and the record of its failure."""
 
 from __future__ import annotations
 
@@ -10,24 +10,28 @@ import logging
 import math
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from types import FrameType
 from typing import Any
 
 import msgspec
 
-from ..app.errors import NO_HANDLER, ConfigurationError, Failure, HandlerAbortedError, asked_delay
+from ..app.errors import NO_HANDLER, ConfigurationError, HandlerAbortedError, asked_delay
+from ..app.events import RawEvent
 from ..app.handlers import Handler
+from ..app.ids import derived_id
 from ..app.text import describe, one_line
 from ..codec.decoding import Decoded
+from .call import ABSENT, Call
 from .intake import Intake
 from .tasks import Task
+from .telemetry import Trace
 from .threads import ThreadCall
-from .values import Cause, Delivery, HandlerResult
+from .values import Delivery
 
 log = logging.getLogger("eventsource_fn.handlers")
 
-# The app, the handler, the event's type and id, the attempt, and the headers. Not the call itself,
+# The app, the handler, the event's type and id, the attempt, and the headers. Not the execution,
 # whose task has this context: the cycle would keep each message's body until a collection.
 CallFacts = tuple[str, str, str, str, int, Mapping[str, str]]
 current_call: contextvars.ContextVar[CallFacts | None] = contextvars.ContextVar(
@@ -35,23 +39,21 @@ current_call: contextvars.ContextVar[CallFacts | None] = contextvars.ContextVar(
 )
 
 
-class Call(msgspec.Struct, eq=False):
+class Execution(msgspec.Struct, eq=False):
     handler: Handler
-    decoded: Decoded
-    delivery: Delivery
-    key: Hashable | None
+    calls: list[Call]  # empty once they have their results, or were cut off
+    decoded: Decoded  # their event, or one that stands for them all
+    delivery: Delivery  # the first one's
     attempt: int
     intake: Intake
-    # Takes a result in place of the one that the task owes. None once nobody waits for a result.
-    on_result: Callable[[Call, HandlerResult], None] | None
+    started: float  # like the other times here, on time.monotonic()
     serial: int = msgspec.field(default_factory=itertools.count().__next__)
     task: Task | None = None
     thread: ThreadCall | None = None
-    started: float = 0.0  # like the other times here, on time.monotonic()
     ends: float = math.inf
     has_timed_out: bool = False
-    awaited_since: float = 0.0  # as a straggler
     variables: contextvars.Context | None = None  # as they were where it failed
+    trace: Trace | None = None  # of a batch, which belongs to no one message
 
     @property
     def is_running(self) -> bool:
@@ -64,6 +66,47 @@ class Call(msgspec.Struct, eq=False):
         event, began = self.decoded.event, time.time() - (time.monotonic() - self.started)
         return max(began - event.occurred_at.timestamp(), 0) if event else 0
 
+    @property
+    def is_late(self) -> bool:
+        """The deadline has passed, or one of its messages is no longer this worker's."""
+        for call in self.calls:
+            if call.message.delivery.revoked:
+                return True
+        return self.started > self.intake.deadline
+
+    def facts(self, app: str) -> CallFacts:
+        event, name = self.decoded, self.handler.name
+        return app, name, event.event_type, event.event_id, self.attempt, event.headers
+
+    def start_traces(self) -> contextvars.Context:
+        """Returns the context for its task."""
+        traces = [call.message.traced(call.attempt) for call in self.calls]
+        if len(traces) > 1:
+            self.trace = self.intake.start_trace(self.decoded, self.delivery, self.attempt)
+        trace = self.trace or traces[0]
+        return trace.context if self.handler is ABSENT else trace.dispatch(self.decoded)
+
+    def read_events(self) -> None:
+        """For the calls that it has now. A batch's id derives from those of its events."""
+        parts = [call.message.event_for_run(call) for call in self.calls]
+        self.decoded = first = parts[0]
+        self.delivery = self.calls[0].message.delivery
+        self.attempt = max([call.attempt for call in self.calls])
+        if len(parts) > 1 and first.event:
+            kind, time = first.event_type, first.event.occurred_at
+            event_id = f"batch-of-{len(parts)}-{derived_id(*[it.event_id for it in parts])}"
+            event = RawEvent(event_type=kind, event_id=event_id, occurred_at=time, data=None)
+            self.decoded = Decoded(kind, event_id, {}, event, first.handlers, parts=tuple(parts))
+
+    def when_over(self, callback: Callable[[], object]) -> None:
+        """Once neither its task nor its thread is running."""
+        if self.task and not self.task.done():
+            self.task.add_done_callback(lambda _: self.when_over(callback))
+        elif self.thread and not self.thread.has_returned:
+            self.thread.on_return += (callback,)
+        else:
+            callback()
+
     def keep_variables(self) -> None:
         """For the failure's log record, which is written after middleware has reset them."""
         if self.variables is None:
@@ -71,7 +114,7 @@ class Call(msgspec.Struct, eq=False):
 
     def raise_if_cut_off(self) -> None:
         """A handler that swallows its cancellation has not succeeded."""
-        if self.on_result is None:
+        if not self.calls:
             raise asyncio.CancelledError
 
     def raise_if_too_late(self) -> None:
@@ -79,14 +122,18 @@ class Call(msgspec.Struct, eq=False):
         if self.has_timed_out or time.monotonic() > self.ends:
             raise self.timeout_error()
 
-    def failed(self, raised: BaseException) -> HandlerResult:
+    def timeout_error(self) -> TimeoutError:
+        return TimeoutError(f"{self.handler.name} did not finish within {self.handler.timeout:g} s")
+
+    def failed(self, raised: BaseException, what: str = "failed") -> Exception:
+        """Log it, and give it as an `Exception`."""
         error = raised if isinstance(raised, Exception) else HandlerAbortedError(describe(raised))
         if error is not raised:
             error.__cause__ = raised
-        if self.on_result:  # Otherwise it was cut off, which is not its failure.
+        if self.calls:  # Otherwise it was cut off, which is not its failure.
             variables = contextvars.copy_context() if self.variables is None else self.variables
-            variables.run(log_failure, self.handler.name, error, self.decoded, self.attempt)
-        return HandlerResult(self.handler.name, error)
+            variables.run(log_failure, self.handler.name, error, self.decoded, self.attempt, what)
+        return error
 
     def log_cut_off(self) -> None:
         event_type, event_id = one_line(self.decoded.event_type), one_line(self.decoded.event_id)
@@ -131,11 +178,8 @@ class Call(msgspec.Struct, eq=False):
                 )
             )
 
-    def timeout_error(self) -> TimeoutError:
-        return TimeoutError(f"{self.handler.name} did not finish within {self.handler.timeout:g} s")
 
-
-Run = Callable[[Call, tuple[Any, ...]], Awaitable[object]]  # the function, given its arguments
+Run = Callable[[Execution, tuple[Any, ...]], Awaitable[object]]  # the function, given its arguments
 
 
 async def finish(returned: object) -> None:
@@ -146,32 +190,15 @@ async def finish(returned: object) -> None:
         raise ConfigurationError("the handler returned a generator, whose body has not run")
 
 
-def log_failure(name: str, error: Exception, decoded: Decoded, attempt: int) -> None:
+def log_failure(
+    name: str, error: Exception, decoded: Decoded, attempt: int, what: str = "failed"
+) -> None:
     event_type, event_id = one_line(decoded.event_type), one_line(decoded.event_id)
     if (delay := asked_delay(error)) is not None:
         return log.info("%s asks for %s %s again in %g s", name, event_type, event_id, delay)
     log.error(
-        "%s failed on %s %s, attempt %d: %s",
+        f"%s {what} on %s %s, attempt %d: %s",
         *(name, event_type or "(no type)", event_id, attempt, describe(error)),
         exc_info=None if name == NO_HANDLER else error,
         extra={"handler": name, "event_type": event_type, "event_id": event_id, "attempt": attempt},
-    )
-
-
-def log_dead_letter(cause: Cause, failures: list[Failure], app: str) -> None:
-    event_type, event_id = one_line(cause.event_type), one_line(cause.event_id)
-    handlers = [each.handler for each in cause.failures]
-    logging.getLogger("eventsource_fn.dead_letters").error(
-        "dead-lettered %s %s after attempt %d: %s: %s",
-        *(event_type or "(no type)", event_id, cause.attempts),
-        *(cause.error_type, one_line(cause.message, 500)),
-        exc_info=next((error for name, error in failures if name != NO_HANDLER), None),
-        extra={
-            "app": app,
-            "handler": ", ".join(handlers),
-            "event_type": event_type,
-            "event_id": event_id,
-            "attempt": cause.attempts,
-            "error_type": cause.error_type,
-        },
     )

@@ -1,0 +1,137 @@
+"""How much a worker should read ahead, and which waiting calls it should leave to its source."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from itertools import islice
+
+from .call import BLOCKED, GAVE_UP, WAITING, Call
+from .engine import Engine
+from .intake import Intake
+from .message import Message
+from .queue import HandlerQueue
+from .values import Outcome, Verdict
+
+_BEHIND_SECONDS = 0.5  # A handler is behind once its next call has been in hand for so long.
+_PACE_SECONDS = 10.0  # Its pace is measured over about this long.
+# Sending a message back costs about as much as such a handler's work on it, and frees nobody.
+_BRISK_PER_SECOND = 1_000
+# What goes back returns at twice its handler's pace, so that other workers get their share, but
+# never more slowly than this: the first rate for the first ten seconds, and then the second.
+_NEAR_RETURNS, _FAR_RETURNS, _NEAR_SECONDS = 50, 500, 10.0
+_LEAST_DELAY = 0.25
+_UNSAVED_SECONDS = 1.0
+
+
+class Backlog:
+    """Of one worker. `prefetch` is how many calls a handler should have ready."""
+
+    def __init__(self, engine: Engine, intake: Intake, prefetch: int) -> None:
+        self._engine, self._intake, self._prefetch = engine, intake, prefetch
+        queues = engine.scheduler.queues.values()
+        # An app that has only jobs still reads its source, for the queue of events with no handler.
+        self._queues = [it for it in queues if it.handler.event_classes and not it.handler.schedule]
+        self._queues = self._queues or [it for it in queues if not it.handler.event_classes]
+        self._last_return: defaultdict[HandlerQueue, float] = defaultdict(float)
+
+    @property
+    def demand(self) -> int:
+        """How many more messages some handler could use. It waits until a fetch can be large."""
+        most, now = 0, time.monotonic()
+        for queue in self._queues:
+            target = max(self._prefetch, 2 * queue.slots * queue.handler.batch)
+            if self._last_return and self._last_return[queue] > now:
+                target = min(target, self._share_of(queue, now))
+            if 2 * len(queue.ready) <= target:
+                most = max(most, target - len(queue.ready))
+                if not queue.ready and most >= self._prefetch:
+                    break
+        return most
+
+    @property
+    def has_plenty_to_do(self) -> bool:
+        return any(2 * len(queue.ready) > self._prefetch for queue in self._queues)
+
+    def share(self, is_hand_full: bool) -> None:
+        """Send back the messages that wait only for calls which will not start soon."""
+        if not self._intake.rules.can_share_backlog:
+            return
+        now, surplus = time.monotonic(), dict[Call, HandlerQueue]()
+        for queue in self._queues:
+            surplus |= dict.fromkeys(self._surplus_of(queue, now, is_hand_full), queue)
+        for message in dict.fromkeys(call.message for call in surplus):
+            if _can_go_back(message, surplus):
+                queues = {surplus[call] for call in message.calls if call in surplus}
+                self._engine.settler.share(message, min(self._delay(it, now) for it in queues))
+
+    def unsaved(self) -> Iterator[Verdict]:
+        """For each message that rests in hand with progress that a crash would lose."""
+        since = time.monotonic() - _UNSAVED_SECONDS
+        for message in self._intake.unsettled.values():
+            if message.arrived > since:
+                break
+            if message.has_changed and not message.writing and not message.is_running:
+                message.has_changed = False
+                verdict = message.verdict_of(Outcome.POSTPONED)
+                verdict.progress = self._engine.settler.progress_of(
+                    message, message.delivery.attempt
+                )
+                verdict.is_in_place = True
+                yield verdict
+
+    def culprit(self) -> tuple[str, Hashable | None] | None:
+        """The handler that most messages in hand wait for, and their key if most have the same."""
+        handlers, keys = Counter[str](), Counter[Hashable]()
+        first_of_line: dict[Hashable, str] = {}
+        for message in self._intake.unsettled.values():
+            keys[message.key] += 1
+            for call in (each for each in message.calls if each.state is not GAVE_UP):
+                line = call.turn.line if call.turn else None
+                if call.state is not BLOCKED:
+                    first_of_line[line] = call.name
+                handlers[first_of_line.get(line, call.name)] += 1
+        if not handlers:
+            return None
+        ((handler, _),), ((key, count),) = handlers.most_common(1), keys.most_common(1)
+        return handler, key if 2 * count > len(self._intake.unsettled) else None
+
+    def _surplus_of(self, queue: HandlerQueue, now: float, is_hand_full: bool) -> Iterator[Call]:
+        yield from islice(queue.awaiting_probe, queue.slots, None)
+        if not queue.ready:
+            return
+        if (busy_for := now - queue.busy_since) > _PACE_SECONDS:
+            queue.busy_since, queue.finished = now - busy_for / 2, queue.finished / 2
+        is_behind = now - next(iter(queue.ready)).message.arrived > _BEHIND_SECONDS
+        share = self._share_of(queue, now)
+        is_slow = _pace_of(queue, now) < _BRISK_PER_SECOND
+        if is_slow and (is_behind or is_hand_full) and len(queue.ready) > 2 * share:
+            yield from islice(queue.ready, share, None)
+
+    def _share_of(self, queue: HandlerQueue, now: float) -> int:
+        """What it will start within about a second."""
+        return max(int(_pace_of(queue, now)), queue.slots, 2 * queue.slots * queue.handler.batch)
+
+    def _delay(self, queue: HandlerQueue, now: float) -> float:
+        last = max(self._last_return[queue], now + _LEAST_DELAY)
+        least = _NEAR_RETURNS if last < now + _NEAR_SECONDS else _FAR_RETURNS
+        self._last_return[queue] = last + 1 / max(2 * _pace_of(queue, now), least)
+        return last - now
+
+
+def _pace_of(queue: HandlerQueue, now: float) -> float:
+    """Calls a second."""
+    return queue.finished / max(now - queue.busy_since, 0.1) if queue.ready else 0
+
+
+def _can_go_back(message: Message, surplus: dict[Call, HandlerQueue]) -> bool:
+    """Order comes first, so never while it has a place in its key's line."""
+    if message.is_leaving or any(turn.is_in_line for turn in message.turns):
+        return False
+    return not any(call.unsent for call in message.calls) and all(
+        call in surplus
+        or call.state is GAVE_UP
+        or (call.state is WAITING and not call.decision.is_in_place)
+        for call in message.calls
+    )

@@ -1,0 +1,304 @@
+"""Turn deliveries into calls, and carry out what `decide` says of each result."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..app.errors import NoThreadsError, asked_delay, is_permanent
+from ..app.lifespan import Lifespan
+from ..app.manifest import Manifest
+from ..app.signatures import Function
+from ..codec.decoding import Decoder
+from .call import ABSENT, GAVE_UP, READY, RUNNING, STOPPED, WAITING, Call, Turn
+from .clock import Clock
+from .decide import Condition, Decision, Facts, Reason, Result, Step, decide, first_attempt, wait
+from .dedupe import Claims, DedupeStore
+from .execution import Execution
+from .executor import Executor
+from .intake import Intake, keep_until_done
+from .invoke import chains_of
+from .message import Message
+from .queue import HandlerQueue, ThreadBudget
+from .reading import read
+from .scheduler import Scheduler
+from .settler import Settler
+from .tasks import Tasks
+from .values import Delivery
+from .waits import Waits
+from .watchdog import Watchdog
+
+log = logging.getLogger("eventsource_fn")
+
+_ACKS = object()  # stands for a lane in which a key's messages wait to be acknowledged in order
+
+
+class Engine:
+    def __init__(self, tasks: Tasks, clock: Clock, hang_limit: float | None) -> None:
+        """`hang_limit` is how long hung runs may stop a handler. With None, as in a run that must
+        end, they are waited for only briefly, and only while other handlers have work.
+        """
+        self._tasks, self._clock, self._hang_limit = tasks, clock, hang_limit
+        self.scheduler = Scheduler(tasks, lambda it: self._executor.execute(it), self._on_no_room)
+        self.watchdog = Watchdog(
+            tasks, lambda *ended: self._executor.end(*ended), self.scheduler.count_hung
+        )
+        self._waits = Waits(tasks, clock, self._wake)
+        self.settler = Settler(self.scheduler, self._waits, tasks)
+        self._threads = ThreadBudget()
+        self.is_stopping = False
+
+    @property
+    def is_idle(self) -> bool:
+        """Nothing is running or about to; calls may be waiting for a time."""
+        return self.scheduler.is_idle and not self.settler.is_writing
+
+    @property
+    def is_out_of_threads(self) -> bool:
+        return any(
+            queue.no_room_since and self.watchdog.is_overdue(name)
+            for name, queue in self.scheduler.queues.items()
+        )
+
+    def start(
+        self,
+        manifest: Manifest,
+        decoder: Decoder,
+        states: Mapping[Lifespan | None, Any],
+        overrides: Mapping[Function, Function],
+        store: DedupeStore | None,
+        has_rates: bool,
+    ) -> None:
+        """Again after a failure, or once more handlers have been registered."""
+        handlers, queues = manifest.handlers_and_jobs, self.scheduler.queues
+        self._threads.divide(handlers, manifest.concurrency)
+        for handler in (*handlers, ABSENT):
+            if handler.name not in queues:
+                slots = manifest.slots_of(handler)
+                queues[handler.name] = HandlerQueue(handler, slots, self._threads, has_rates)
+            queues[handler.name].handler = handler
+        chains = chains_of(manifest, states, overrides, self.watchdog)
+        claims = Claims(manifest, store, self._tasks) if store else None
+        parts = self.scheduler, self.watchdog, self._tasks, self._conclude
+        self._executor = Executor(manifest.name, chains, claims, *parts)
+        self._decoder, self.is_stopping = decoder, False
+        self._lanes = {handler.lane for handler in handlers} | {None}
+        self._may_overtake = len(self._lanes) > 1 or any(handler.batch for handler in handlers)
+        self.settler.start(manifest)
+
+    def submit(self, intake: Intake, deliveries: Iterable[Delivery]) -> list[Message]:
+        rules, now, messages = intake.rules, time.monotonic(), []
+        for delivery in deliveries:
+            events, key = read(delivery, self._decoder, rules)
+            is_behind = delivery.attempt > 1 and self._is_taken(key)
+            attempt, in_place = first_attempt(delivery, is_behind, rules)
+            message = Message(delivery, intake, self._decoder, events, key, now, attempt, in_place)
+            intake.unsettled[delivery] = message
+            messages.append(message)
+            message.plan()
+            self._enqueue(message)
+        if self.is_stopping:
+            self.stop(messages)
+        return messages
+
+    def stop(self, messages: Iterable[Message], *, cuts_off: bool = False) -> None:
+        """Start no more of their calls, and hand them back once the running ones have ended."""
+        messages = [message for message in messages if not message.verdict]
+        for message in messages:  # First for all, since each one's end affects the next of its key.
+            message.is_leaving = True
+            for call in message.calls:
+                if cuts_off and call.state is RUNNING and call.execution:
+                    self._cut_off(call.execution)
+                # A send is still tried, since otherwise its handler would have to run again.
+                is_under_way = call.state is RUNNING or call.unsent
+                if call.state is not GAVE_UP and (cuts_off or not is_under_way):
+                    self.settler.stop_call(call)
+        for message in messages:
+            self.settler.hand_back(message, at_once=cuts_off)
+
+    def close(self) -> None:
+        self.watchdog.close()
+        self.scheduler.close()
+
+    def _is_taken(self, key: object) -> bool:
+        return any(self.scheduler.keys.is_taken((lane, key)) for lane in self._lanes)
+
+    def _enqueue(self, message: Message) -> None:
+        scheduler, is_ready = self.scheduler, bool(message.calls)
+        if message.key is not None:
+            self._line_up(message)
+        if self.settler.unsent:
+            self.settler.restore_unsent(message)
+        for call in message.calls:
+            if call.due and (delay := call.due - self._clock.now()) > 0:
+                rules = message.intake.rules
+                call.state = WAITING
+                call.decision = wait(Reason.RETRY, delay, message.retries_in_place, rules)
+            elif call.state is READY:
+                scheduler.enqueue(call)
+            is_ready = is_ready and call.state is READY
+        if not is_ready:
+            self._waits.set_timer(message)
+            self.settler.review(message)
+            for turn in message.turns:
+                scheduler.release_key(turn)
+
+    def _line_up(self, message: Message) -> None:
+        keys, rules = self.scheduler.keys, message.intake.rules
+        turns: dict[tuple[int, str | None], Turn] = {}
+        for call in message.calls:
+            if (place := (call.place, call.handler.lane)) not in turns:
+                turns[place] = Turn((call.handler.lane, message.key), message)
+                keys.join(turns[place])
+            call.turn = turns[place]
+            call.turn.calls.append(call)
+        message.turns = tuple(turns.values())
+        # Lanes and batches let a message finish before an earlier one of its key. If only that
+        # one were delivered again, with no progress, it would write old state over new.
+        if self._may_overtake and (rules.is_worker or rules.source.ordered):
+            message.ack_turn = Turn((_ACKS, message.key), message)
+            keys.join(message.ack_turn)
+
+    def _conclude(self, execution: Execution, calls: list[Call], result: Result) -> None:
+        queue = self.scheduler.queues[execution.handler.name]
+        if result.error is None and result.obstacle is None:
+            if queue.health.succeeded(execution.serial, execution.started, result.was_deduped):
+                self.scheduler.end_outage(queue)
+            if result.emitted:
+                calls[0].message.emitted += tuple([each.event for each in result.emitted])
+            for call in calls:
+                if result.was_deduped:
+                    call.message.deduped += (call.name,)
+                self._succeed(call)
+            return
+        size = 1 if result.obstacle else len(calls)
+        for call in calls:
+            self._note_failure(call, execution, result, is_its_own=size == 1)
+        decisions = [
+            (it, decide(result, self._facts_of(it, size), execution.intake.rules)) for it in calls
+        ]
+        is_split = any(decision.reason is Reason.SPLIT for _, decision in decisions)
+        # Halves go to the front of the queue, so the last goes first.
+        for call, decision in reversed(decisions) if is_split else decisions:
+            call.batch_limit = math.ceil(size / 2) if decision.reason is Reason.SPLIT else 0
+            self._apply(call, decision)
+
+    def _note_failure(
+        self, call: Call, execution: Execution, result: Result, is_its_own: bool
+    ) -> None:
+        call.execution, message, error = None, call.message, result.error
+        if error is None:
+            return
+        call.result, call.failed_at = result, time.time()
+        call.failing_since = call.failing_since or call.failed_at
+        if not result.obstacle and call.handler is not ABSENT:
+            message.stale_places |= {call.place}
+        limit = message.intake.rules.outage_limit
+        is_a_symptom = result.obstacle in (None, Reason.STORE, Reason.SEND) and not (
+            is_permanent(error) or asked_delay(error) is not None or call.handler is ABSENT
+        )
+        event_id = message.events[call.place].event_id
+        known_since = message.earlier.down_since.get(call.name, math.inf)
+        health = self.scheduler.queues[call.handler.name].health
+        call.is_first_failure = bool(limit and is_its_own and is_a_symptom) and health.failed(
+            event_id, execution.serial, result, known_since, limit
+        )
+
+    def _facts_of(self, call: Call, batch_size: int) -> Facts:
+        import random  # Few cold starts need it.
+
+        message, queue, now = call.message, self.scheduler.queues[call.handler.name], time.time()
+        intake = message.intake
+        more_may_run = intake.rules.is_worker or bool(queue.running or queue.ready)
+        return Facts(
+            handler=call.name,
+            attempt=call.attempt,
+            waits=call.waits,
+            asked=call.asked,
+            batch_size=batch_size,
+            retries_in_place=message.retries_in_place,
+            is_revoked=message.delivery.revoked,
+            condition=queue.health.condition if intake.rules.outage_limit else Condition.UP,
+            may_reveal_outage=call.is_first_failure and more_may_run,
+            since_failure=now - call.failed_at,
+            failing_for=now - call.failing_since,
+            timeout=call.handler.timeout,
+            seconds_left=intake.seconds_left,
+            # Or the worker that sends an event back could be the one to get it every time.
+            jitter=random.uniform(0.7, 1),  # noqa: S311
+        )
+
+    def _apply(self, call: Call, decision: Decision) -> None:
+        message = call.message
+        if decision.step is Step.SKIP:
+            return self._succeed(call)
+        if decision.step is Step.HAND_BACK:
+            self.settler.stop_call(call)
+            return self.stop([message])
+        call.follow(decision, self._clock.now())
+        if decision.step is Step.GIVE_UP:
+            self.settler.drop_unsent(call)
+        elif message.is_leaving and not call.unsent:
+            call.state = STOPPED
+        elif decision.reason in (Reason.SPLIT, Reason.KEY):
+            self.scheduler.enqueue(call)
+        elif call.due < message.wakes_at:
+            self._waits.set_timer(message)
+        self._after(call)
+        # The record of a dead letter has the traceback, so those are trimmed when it is written.
+        if call.result.error and not message.writing and decision.reason is not Reason.RECHECK:
+            message.intake.tracebacks.trim(call.name, call.result.error)
+
+    def _succeed(self, call: Call) -> None:
+        message, call.execution = call.message, None
+        del message.calls[call]
+        if call.turn:
+            call.turn.calls.remove(call)
+        if call.unsent:
+            call.unsent.detach(call)
+        if call.attempt > message.attempt:
+            message.attempt = call.attempt
+        message.has_news = message.has_changed = True
+        self._after(call)
+
+    def _after(self, call: Call) -> None:
+        self.settler.review(message := call.message)
+        # A message that has nothing left but its dead letter keeps its key until that is confirmed.
+        if call.turn and not message.writing:
+            self.scheduler.release_key(call.turn)
+
+    def _wake(self, message: Message, calls: list[Call]) -> None:
+        rechecked = [call for call in calls if call.decision.reason is Reason.RECHECK]
+        if message.failed and len(rechecked) < len(calls):
+            self.settler.report_wait(message)  # A sibling has kept it from its verdict so far.
+        for call in calls:
+            if call not in rechecked:
+                self.scheduler.enqueue(call)
+        for call in rechecked:
+            self._apply(call, decide(call.result, self._facts_of(call, 1), message.intake.rules))
+
+    def _cut_off(self, execution: Execution) -> None:
+        execution.log_cut_off()
+        self.watchdog.interrupt(execution)
+        if execution.task:
+            keep_until_done(execution.task, execution.intake.cleanups)
+        for call in self.scheduler.finish(execution):
+            self.settler.stop_call(call)
+
+    def _on_no_room(self, queue: HandlerQueue) -> None:
+        name, now = queue.handler.name, time.monotonic()
+        if not queue.no_room_since:
+            queue.no_room_since = now
+            log.warning("%s starts nothing until one of its timed-out calls returns", name)
+        if self._hang_limit is None:
+            is_hopeless = self.watchdog.is_overdue(name) and self.scheduler.is_idle
+        else:
+            is_hopeless = now - queue.no_room_since >= self._hang_limit
+        if is_hopeless:
+            raise NoThreadsError(
+                f"{queue.hung} calls of {name} ran out of time and have not returned, and only a "
+                "new process can free their threads"
+            )

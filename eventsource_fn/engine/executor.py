@@ -1,0 +1,233 @@
+"""A call's story, from its start to its result. `Executor.execute` tells it from top to bottom."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+
+from ..app.errors import (
+    NO_HANDLER,
+    BrokerError,
+    ClaimedElsewhereError,
+    DebuggerQuitError,
+    NoHandlerError,
+)
+from ..app.text import one_line
+from .call import ABSENT, Call, Unsent
+from .decide import SUCCESS, Reason, Result, is_skipped
+from .dedupe import Claim, Claims, Status
+from .execution import Execution, current_call, log_failure
+from .frames import forget_frames, is_from_the_debugger
+from .invoke import Chain
+from .scheduler import Scheduler
+from .tasks import Tasks
+from .watchdog import Watchdog
+
+log = logging.getLogger("eventsource_fn")
+
+_MOST_NOTED_TYPES = 1_000
+_MOST_ASKED_TYPES = 20  # of one message
+
+Conclude = Callable[[Execution, list[Call], Result], None]
+
+
+class Executor:
+    def __init__(
+        self,
+        app: str,
+        chains: Mapping[str, Chain],
+        claims: Claims | None,
+        scheduler: Scheduler,
+        watchdog: Watchdog,
+        tasks: Tasks,
+        conclude: Conclude,
+    ) -> None:
+        self._app, self._chains, self._claims = app, chains, claims
+        self._scheduler, self._watchdog, self._tasks = scheduler, watchdog, tasks
+        self._conclude = conclude
+        self._noted_types: set[tuple[str, bool]] = set()
+
+    async def execute(self, execution: Execution) -> None:
+        """The body of the task that runs one call, or one batch of them."""
+        handler, intake, calls = execution.handler, execution.intake, execution.calls
+        # A task that starts eagerly is running before anyone has been told of it.
+        execution.task = execution.task or asyncio.current_task()
+        result, span = SUCCESS, None
+        try:
+            try:
+                # 1. Let the event loop have its turn, if handlers have kept it long enough.
+                execution.started = time.monotonic()
+                if self._scheduler.bursts.is_over(execution.started):
+                    await self._scheduler.bursts.next()
+                    execution.started = time.monotonic()
+                current_call.set(execution.facts(self._app))
+                if intake.telemetry and handler is not ABSENT:
+                    span = intake.telemetry.start_handling(handler.name, execution.decoded)
+                # 2. Take the dedupe claims, and leave out the calls that may not run now.
+                if handler.dedupe or self._watchdog.hung or execution.is_late:
+                    result = await self._admit(execution)
+                    calls = execution.calls
+                # 3. Run the handler, unless it has succeeded and only its emits are unconfirmed.
+                if handler is ABSENT and calls:
+                    result = await self._without_handler(calls[0])
+                elif calls and not calls[0].unsent:
+                    emitted = await self._chains[handler.name](execution)
+                    execution.raise_if_cut_off()
+                    if emitted:
+                        Unsent(emitted, calls.copy()).attach()
+                # 4. Send what it has emitted.
+                if calls and (unsent := calls[0].unsent):
+                    result = await self._send(execution, unsent)
+                # 5. Record its success, so that a repeat is skipped.
+                if handler.dedupe and result.error is None:
+                    await _all(Claim.record, _take_claims(calls))
+            finally:
+                if handler.dedupe:
+                    await self._release(execution, calls)
+        except BaseException as raised:
+            result = self._failure(execution, raised)
+        # 6. Free its slot, and have `decide` say what becomes of each call.
+        try:
+            if span and intake.telemetry:
+                facts = result.error, time.monotonic() - execution.started, execution.age
+                intake.telemetry.end_handling(span, handler.name, *facts)
+            self.end(execution, result)
+        except Exception as error:
+            self._tasks.fail(error)
+
+    def end(self, execution: Execution, result: Result) -> None:
+        """Does nothing if it has been cut off or given up on."""
+        measure = execution.intake.outlets.measure
+        is_measured = execution.handler is not ABSENT and result.obstacle is not Reason.STOP
+        if measure and is_measured and execution in self._scheduler.executions:
+            measure(execution, result)
+        if calls := self._scheduler.finish(execution):
+            self._conclude(execution, calls, result)
+
+    async def _admit(self, execution: Execution) -> Result:
+        """Calls that do not run get their results at once. If none is left, returns the last."""
+        calls = execution.calls
+        if len(calls) == 1:
+            refusals = [await self._refusal_of(execution, calls[0])]
+        else:
+            refusals = await asyncio.gather(*(self._refusal_of(execution, it) for it in calls))
+        refused: dict[Call, Result] = {}
+        waiting_lines: set[Hashable] = set()
+        for call, refusal in zip(calls, refusals, strict=True):
+            if call.turn and call.turn.line in waiting_lines:
+                refused[call] = Result(obstacle=Reason.KEY)
+            elif refusal:
+                refused[call] = refusal
+                if call.turn and not refusal.was_deduped:
+                    waiting_lines.add(call.turn.line)
+        if not refused:
+            return SUCCESS
+        await self._release(execution, list(refused))
+        execution.raise_if_cut_off()
+        execution.calls = [call for call in calls if call not in refused]
+        for call, refusal in refused.items():
+            self._conclude(execution, [call], refusal)
+        if not execution.calls:
+            return refused[calls[-1]]
+        execution.read_events()
+        current_call.set(execution.facts(self._app))
+        return SUCCESS
+
+    async def _refusal_of(self, execution: Execution, call: Call) -> Result | None:
+        message, handler = call.message, call.handler
+        if message.delivery.revoked or execution.started > message.intake.deadline:
+            return Result(obstacle=Reason.STOP)
+        if handler is not ABSENT and (obstacle := self._watchdog.obstacle_for(call)):
+            return obstacle
+        if not (handler.dedupe and self._claims) or call.claim:
+            return None
+        decoded, claim = message.events[call.place], None
+        try:
+            claim = self._claims.claim_for(handler, decoded)
+            status = await claim.take()
+        except Exception as error:
+            if claim and isinstance(error, BrokerError | TimeoutError):
+                return Result(error, Reason.STORE)
+            log_failure(handler.name, error, decoded, call.attempt)
+            return Result(error)
+        if status is Status.BUSY:
+            busy = ClaimedElsewhereError("another worker is running this handler for the same key")
+            return Result(busy, Reason.CLAIM)
+        if status is Status.DONE:
+            return Result(was_deduped=True)
+        call.claim = claim
+        return None
+
+    async def _send(self, execution: Execution, unsent: Unsent) -> Result:
+        emitted, publish = unsent.emitted, execution.intake.outlets.publish
+        try:
+            if emitted and publish:
+                await publish(emitted)
+        except Exception as error:
+            return Result(execution.failed(error, "could not send what it emitted"), Reason.SEND)
+        unsent.emitted = ()  # Calls of its batch may yet come back from the source.
+        return Result(emitted=emitted)
+
+    async def _release(self, execution: Execution, calls: list[Call]) -> None:
+        """Those that wait for a send keep their claims, or another worker would run them again."""
+        claims = _take_claims([call for call in calls if not call.unsent])
+        if claims and (thread := execution.thread) and not thread.has_returned:
+            # It may be in the middle of the side effect, so it keeps them.
+            thread.on_return += (lambda: self._tasks.start(_all(Claim.release, claims)),)
+        else:
+            await _all(Claim.release, claims)
+
+    async def _without_handler(self, call: Call) -> Result:
+        """During a rolling deploy, another worker may have the handler that this one lacks."""
+        intake, decoded = call.message.intake, call.message.events[call.place]
+        name, error = one_line(decoded.event_type), decoded.error
+        if call.missing:
+            text = f"{name} has yet to be handled by {one_line(call.missing)}, which this app lacks"
+            self._note_once(call.missing, True, "%s, so it waits for a worker that has it", text)
+            return Result(NoHandlerError(text), Reason.MISSING)
+        if decoded.is_unhandled and (ask := intake.outlets.is_handled_elsewhere):
+            types = dict.fromkeys((decoded.event_type, *decoded.other_types[:_MOST_ASKED_TYPES]))
+            if any([await ask(each) for each in types]):
+                text = "leaving %s to another worker of the group, which handles it"
+                self._note_once(name, True, text, name)
+                return Result(NoHandlerError(f"another worker handles {name}"), Reason.ELSEWHERE)
+        if error and is_skipped(error, intake.rules):
+            text = "skipping %s, which has no handler; app.ignore() quiets this"
+            self._note_once(name, False, text, name)
+        elif error:
+            log_failure(NO_HANDLER, error, decoded, call.attempt)
+        return Result(error)
+
+    def _note_once(self, subject: str, is_waiting: bool, text: str, argument: str) -> None:
+        noted = self._noted_types
+        if (subject, is_waiting) not in noted and len(noted) < _MOST_NOTED_TYPES:
+            noted.add((subject, is_waiting))
+            log.info(text, argument)
+
+    def _failure(self, execution: Execution, raised: BaseException) -> Result:
+        """Whatever a handler raises is its own failure."""
+        if isinstance(raised, KeyboardInterrupt) and execution.handler.is_async:
+            raise raised  # A real Ctrl-C lands in whatever code the main thread is running.
+        if isinstance(raised, MemoryError):
+            forget_frames(raised)  # They hold the memory that even logging this needs.
+        if is_from_the_debugger(raised):
+            self._tasks.fail(DebuggerQuitError("the debugger was quit"))
+        elif execution.handler is ABSENT and isinstance(raised, Exception):
+            self._tasks.fail(raised)  # No code of the user's has run, so it is no event's fault.
+        return Result(execution.failed(raised))
+
+
+def _take_claims(calls: list[Call]) -> list[Claim]:
+    claims = [call.claim for call in calls if call.claim]
+    for call in calls:
+        call.claim = None
+    return claims
+
+
+async def _all(step: Callable[[Claim], Awaitable[None]], claims: list[Claim]) -> None:
+    if len(claims) == 1:  # That is the usual case, and `gather` would only slow it.
+        await step(claims[0])
+    elif claims:
+        await asyncio.gather(*map(step, claims))

@@ -1,0 +1,214 @@
+"""A message in hand. It gathers its calls into one verdict, and into the progress that it keeps."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Mapping
+
+import msgspec
+from msgspec.structs import replace
+
+from ..app.errors import NO_HANDLER, Failure
+from ..app.events import Event
+from ..codec.decoding import Decoded, Decoder
+from .call import ABSENT, GAVE_UP, RUNNING, STOPPED, WAITING, Call, Turn
+from .clock import Timer
+from .decide import Reason
+from .intake import Intake
+from .letters import Cause
+from .progress import LETTER_PROGRESS, NO_PROGRESS, CallProgress, Progress, progress_in
+from .reading import read
+from .tasks import Task
+from .telemetry import Trace
+from .values import Delivery, Outcome, Verdict
+
+_arrivals = itertools.count()
+
+
+class Message(msgspec.Struct, eq=False):
+    delivery: Delivery
+    intake: Intake
+    decoder: Decoder
+    events: list[Decoded]
+    key: Hashable | None
+    arrived: float  # on time.monotonic()
+    attempt: int  # the highest that a call of it has made
+    retries_in_place: bool
+    calls: dict[Call, None] = {}  # those that have not succeeded
+    earlier: Progress = NO_PROGRESS  # of its earlier deliveries
+    turns: tuple[Turn, ...] = ()  # in the lines of its key
+    ack_turn: Turn | None = None  # where a key's messages can finish out of order
+    stale_places: frozenset[int] = frozenset()  # of events that a failed run may have changed
+    has_changed: bool = False  # since its progress was last stored
+    is_leaving: bool = False  # no call of it starts any more
+    must_come_back: bool = False  # even if it is done, since an earlier one of its key will
+    timer: Timer | None = None  # for its waiting calls
+    wakes_at: float = math.inf
+    writing: Task | None = None  # its dead letter
+    failed_writes: int = 0
+    verdict: Verdict | None = None  # the last, once it is settled
+    # The rest is what its next verdict has to tell.
+    has_news: bool = False
+    failed: tuple[Call, ...] = ()
+    emitted: tuple[Event, ...] = ()
+    deduped: tuple[str, ...] = ()
+    done_before: tuple[str, ...] = ()
+    trace: Trace | None = None
+
+    def plan(self) -> None:
+        """Make a call for each event and handler."""
+        delivery, calls, attempt = self.delivery, self.calls, self.attempt
+        is_suspect = delivery.is_suspect
+        for place, event in enumerate(self.events):
+            if event.error or event.is_unhandled:
+                calls[Call(self, place, ABSENT, attempt, next(_arrivals), False)] = None
+                continue
+            for handler in event.handlers:
+                calls[Call(self, place, handler, attempt, next(_arrivals), is_suspect)] = None
+        if delivery.progress is not NO_PROGRESS or LETTER_PROGRESS in delivery.headers:
+            self._resume()
+
+    def _resume(self) -> None:
+        """Leave out the calls that have succeeded, and go on with the others where they were."""
+        self.earlier = progress = self._own_progress()
+        self.done_before, succeeded = progress.handlers_done, set(progress.succeeded)
+        others = {(each.place, each.handler): each for each in progress.calls}
+        for call in list(self.calls):
+            if progress.is_done or (call.place, call.name) in succeeded:
+                del self.calls[call]
+            elif stored := others.pop((call.place, call.name), None):
+                call.restore(stored)
+            elif not progress.digest:
+                call.waits, call.asked = progress.postponements, progress.asked
+            elif self.intake.rules.is_worker:  # Its handler is new.
+                call.attempt = 1
+        for stored in others.values():
+            self._add_missing(stored)
+        if not self.intake.rules.is_worker:  # There the platform counts, and chooses the time.
+            for call in self.calls:
+                call.due, call.waits = 0, 0
+                if call.state is not GAVE_UP:
+                    call.attempt = max(call.attempt, self.attempt)
+
+    def _own_progress(self) -> Progress:
+        delivery, group = self.delivery, self.intake.group
+        progress = delivery.progress
+        if progress is NO_PROGRESS:
+            progress = progress_in(delivery.headers[LETTER_PROGRESS])
+        elif progress.attempt != delivery.attempt and not delivery.is_in_store:
+            # A worker of version 0.1 has counted an attempt, and left the progress as it was.
+            return Progress(asked=progress.asked)
+        elif not progress.digest:
+            return progress
+        # A replay is another message to the broker, so a letter's progress goes by the event's id.
+        identities = delivery.id, self.events[0].event_id
+        is_own = any(progress.digest == delivery.digest(group, each) for each in identities)
+        return progress if is_own else NO_PROGRESS
+
+    def _add_missing(self, stored: CallProgress) -> None:
+        """A handler that this worker lacks still has to run, unless its type has been retired."""
+        if stored.handler == NO_HANDLER or not 0 <= stored.place < len(self.events):
+            return
+        event = self.events[stored.place]
+        if event.is_unhandled and not event.error:
+            return
+        call = Call(self, stored.place, ABSENT, 1, next(_arrivals), False, missing=stored.handler)
+        call.restore(stored)
+        self.calls[call] = None
+
+    def event_for_run(self, call: Call) -> Decoded:
+        """A run that has failed may have changed a list or a dict of it, so it is read afresh."""
+        if call.place in self.stale_places:
+            self.events, _ = read(self.delivery, self.decoder, self.intake.rules)
+            self.stale_places = frozenset()
+        return self.events[call.place]
+
+    def traced(self, attempt: int) -> Trace:
+        if self.trace is None:
+            self.trace = self.intake.start_trace(self.events[0], self.delivery, attempt)
+        return self.trace
+
+    @property
+    def has_handlers(self) -> bool:
+        return bool(self.events[0].handlers) or any(event.handlers for event in self.events)
+
+    @property
+    def is_running(self) -> bool:
+        return any(call.state is RUNNING for call in self.calls)
+
+    @property
+    def waiting(self) -> list[Call]:
+        return [call for call in self.calls if call.state is WAITING]
+
+    @property
+    def is_plain_retry(self) -> bool:
+        """Whether every call has failed this delivery's attempt, and has the same wait."""
+        first = next(iter(self.calls))
+        return not self._succeeded() and all(
+            call.state is WAITING
+            and call.attempt == self.delivery.attempt + 1
+            and call.decision.is_retry
+            and call.decision.delay == first.decision.delay
+            for call in self.calls
+        )
+
+    def verdict_of(self, outcome: Outcome) -> Verdict:
+        """Of several events, it names the first that failed."""
+        first, news = self.events[0], (self.emitted, self.deduped, self.done_before)
+        facts = first.event_type, first.event_id, self.attempt, first.handlers
+        verdict = Verdict(outcome, self.delivery, *facts, *news)
+        if not self.calls:
+            return verdict
+        failed = sorted([it for it in self.calls if it.result.error], key=lambda it: it.place)
+        subject = self.events[failed[0].place] if failed else first
+        verdict.event_type, verdict.event_id = subject.event_type, subject.event_id
+        verdict.handlers, verdict.failures = subject.handlers, _failures_of(failed)
+        verdict.new_failures = _failures_of([it for it in self.failed if it in self.calls])
+        verdict.unfinished = tuple({it.name: None for it in self.calls if it.state is not GAVE_UP})
+        is_quiet = all(it.result.obstacle not in (None, Reason.SEND) for it in self.failed)
+        verdict.is_only_a_wait = outcome is Outcome.POSTPONED and is_quiet and not self.emitted
+        if outcome is Outcome.DEAD_LETTERED:
+            attempts = max(call.attempt for call in failed)
+            cause = Cause.of(verdict.failures, attempts, verdict.event_id, verdict.event_type)
+            verdict.cause = replace(cause, progress=self._progress_for_replay())
+        return verdict
+
+    def clear_news(self) -> None:
+        self.has_news, self.failed, self.emitted, self.deduped = False, (), (), ()
+        self.done_before = tuple({name: None for _, name in self._succeeded()})
+
+    def progress(self, attempt: int, down_since: Mapping[str, float]) -> Progress:
+        # With no DLQ, the platform goes on delivering a message that has failed for good. Then
+        # the calls that gave up run again, but only once no sibling is the reason for it.
+        has_dlq = self.intake.rules.last_resort is not Outcome.RETRY
+        may_give_up = has_dlq or any(call.state in (WAITING, STOPPED) for call in self.calls)
+        return Progress(
+            attempt,
+            self.delivery.digest(self.intake.group, self.delivery.id),
+            self._succeeded(),
+            tuple(call.progress(may_give_up) for call in self.calls),
+            down_since,
+            self.delivery.progress.replayed,
+        )
+
+    def _progress_for_replay(self) -> Progress:
+        if not (succeeded := self._succeeded()):
+            return NO_PROGRESS
+        digest = self.delivery.digest(self.intake.group, self.events[0].event_id)
+        others = tuple(CallProgress(call.name, call.place) for call in self.calls)
+        return Progress(digest=digest, succeeded=succeeded, calls=others)
+
+    def _succeeded(self) -> tuple[tuple[int, str], ...]:
+        others = {(call.place, call.name) for call in self.calls}
+        planned = [
+            (place, handler.name)
+            for place, event in enumerate(self.events)
+            for handler in (() if event.error else event.handlers)
+        ]
+        everything = dict.fromkeys((*self.earlier.succeeded, *planned))
+        return tuple([each for each in everything if each not in others])
+
+
+def _failures_of(calls: list[Call]) -> list[Failure]:
+    return [(call.name, call.result.error) for call in calls if call.result.error is not None]

@@ -1,0 +1,70 @@
+"""How far a message has got. Brokers and stores keep this: see docs/formats.md."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+# The field of a dead letter, and the header of its replay, that says which calls have succeeded.
+LETTER_PROGRESS = "dlq_progress"
+
+_MOST_CHARACTERS = 30_000  # Azure Tables take no longer text.
+
+
+class LastError(msgspec.Struct, frozen=True, omit_defaults=True):
+    type: str
+    message: str
+    is_permanent: bool = False
+
+
+class CallProgress(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A call that has not succeeded. Its times are in epoch seconds."""
+
+    handler: str
+    place: int = 0  # of its event in the message
+    attempt: int = 1
+    waits: int = 0
+    asked: int = 0
+    due: float = 0.0
+    failing_since: float = 0.0
+    gave_up: LastError | None = None
+
+
+class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
+    attempt: int = 1  # the delivery's, by its source's count
+    digest: str = ""  # of the group, the message's identity and its body
+    succeeded: tuple[tuple[int, str], ...] = ()  # the event's place in the message, and the handler
+    calls: tuple[CallProgress, ...] = ()  # all the others
+    down_since: Mapping[str, float] = {}  # by handler; in epoch seconds
+    replayed: bool = False  # on a broker that replays the very message, to which no header is added
+    is_done: bool = False  # it is delivered again only because others of its batch are not done
+    # Formats 2 to 4 have these two counts for the whole message, in place of `calls`.
+    postponements: int = 0
+    asked: int = 0
+
+    @property
+    def is_partly_done(self) -> bool:
+        return bool(self.succeeded) or any(call.gave_up for call in self.calls)
+
+    @property
+    def handlers_done(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(handler for _, handler in self.succeeded))
+
+    def text(self) -> str:
+        """If that would be too long, the calls are left out, and so all run again."""
+        text = msgspec.json.encode(self).decode()
+        if len(text) > _MOST_CHARACTERS:
+            return replace(self, succeeded=(), calls=(), down_since={}).text()
+        return text
+
+
+NO_PROGRESS = Progress()
+
+
+def progress_in(text: str | bytes) -> Progress:
+    with suppress(ValueError):
+        return msgspec.json.decode(text, type=Progress)
+    return NO_PROGRESS

@@ -1,0 +1,139 @@
+"""One handler's calls that are ready to run, and its limits: slots, threads, rate and batch."""
+
+from __future__ import annotations
+
+import heapq
+import math
+import time
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from itertools import islice
+from operator import attrgetter
+
+from ..app.handlers import Handler
+from .call import RUNNING, Call
+from .health import Health
+from .keys import with_followers
+
+_SHARED_THREADS = 256
+
+
+class ThreadBudget:
+    """Each plain handler has threads of its own, and borrows more while few are in use at all.
+
+    With a few handlers, their own cover every slot. With hundreds, each has only one for certain.
+    """
+
+    def __init__(self) -> None:
+        self.in_use = 0
+        self.shared = self.own = _SHARED_THREADS
+
+    def divide(self, handlers: Iterable[Handler], concurrency: int) -> None:
+        count = sum(handler.uses_a_thread for handler in handlers)
+        self.shared = max(_SHARED_THREADS, concurrency)
+        self.own = max(2 * self.shared // max(count, 1), 1)
+
+
+class HandlerQueue:
+    """An ordinary call is a batch of one."""
+
+    def __init__(self, handler: Handler, slots: int, threads: ThreadBudget, has_rate: bool) -> None:
+        self.handler = handler
+        self.slots = slots
+        self.size = handler.batch or 1
+        self.health = Health(handler.name)
+        self.ready: OrderedDict[Call, None] = OrderedDict()
+        self.awaiting_probe: OrderedDict[Call, None] = OrderedDict()  # while it is down
+        self.running = 0
+        self.hung = 0  # runs that were given up on, and have not returned
+        self.no_room_since = 0.0  # because of those; 0 if it has room
+        self.busy_since = 0.0  # since when calls have been ready, on time.monotonic()
+        self.finished = 0.0  # since then
+        self.is_due = False  # the scheduler is about to look at it
+        self.next_start = math.inf  # when a rate or a batch's wait lets the next run start
+        self._threads = threads if handler.uses_a_thread else None
+        self._rate = handler.rate if has_rate else None
+        self._starts: deque[float] = deque(maxlen=self._rate[0] if self._rate else 0)
+
+    def add(self, call: Call) -> None:
+        if not self.ready:
+            self.busy_since, self.finished = time.monotonic(), 0
+        self.ready[call] = None
+        if call.unsent or call.batch_limit:  # Its handler has been at it already.
+            self.ready.move_to_end(call, last=False)
+
+    def remove(self, call: Call) -> None:
+        self.ready.pop(call, None)
+        self.awaiting_probe.pop(call, None)
+
+    def has_slot(self) -> bool:
+        """A hung run gives up its slot, but only so many may pile up."""
+        if self.running >= self.slots or (self.hung and self.hung >= max(2 * self.slots, 8)):
+            return False
+        if (threads := self._threads) is None or threads.in_use < threads.shared:
+            return True
+        return self.running + self.hung < max(threads.own, self.handler.concurrency or 0)
+
+    def is_within_rate(self, now: float) -> bool:
+        if self._rate is None or len(self._starts) < self._rate[0]:
+            return True
+        self.next_start = self._starts[0] + self._rate[1]
+        return self.next_start <= now
+
+    def take(self, now: float) -> list[Call] | None:
+        """The calls of its next run, if one may start."""
+        self.next_start = math.inf
+        if not self.ready or not self.has_slot():
+            return None
+        first = next(iter(self.ready))
+        if first.unsent:  # Only the send is repeated, for all that shared the run.
+            intake, calls = first.message.intake, first.unsent.calls
+            return [it for it in calls if it.message.intake is intake and it.state is not RUNNING]
+        if self._rate and not self.is_within_rate(now):
+            return None
+        return [first] if self.size == 1 else self._gather(first, now)
+
+    def occupy(self, calls: list[Call], now: float) -> None:
+        self.running, self.no_room_since = self.running + 1, 0
+        if self._threads:
+            self._threads.in_use += 1
+        if self._rate and not calls[0].unsent:
+            self._starts.append(now)
+
+    def vacate(self, count: int) -> None:
+        """A run of so many calls has ended."""
+        self.running -= 1
+        self.finished += count
+        if self._threads:
+            self._threads.in_use -= 1
+
+    def count_hung(self, change: int) -> None:
+        self.hung += change
+        if change < 0:
+            self.no_room_since = 0
+        if self._threads:
+            self._threads.in_use += change
+
+    def _gather(self, first: Call, now: float) -> list[Call] | None:
+        """In arrival order. A key's later events may come along, though it is not their turn."""
+        intake, limit = first.message.intake, first.batch_limit or self.size
+        fitting = (it for it in self.ready if it.message.intake is intake and not it.unsent)
+        calls: Iterable[Call] = list(islice(fitting, limit))
+        if any(call.turn for call in calls):
+            calls = heapq.merge(*map(with_followers, calls), key=attrgetter("arrival"))
+        batch: list[Call] = []
+        for call in calls:
+            limit = min(limit, call.batch_limit or limit)
+            if len(batch) >= limit:
+                return batch
+            batch.append(call)
+        full_at = batch[0].message.arrived + self.handler.batch_wait
+        if (
+            len(batch) < limit
+            and now < full_at
+            and intake.rules.is_worker
+            and not first.batch_limit
+        ):
+            self.next_start = full_at
+            return None
+        return batch

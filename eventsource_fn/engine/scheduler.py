@@ -1,0 +1,199 @@
+"""Start each call once it has its key's turn, and room in its handler's queue."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from .bursts import Bursts
+from .call import BLOCKED, READY, RUNNING, WAITING, Call, Turn
+from .decide import PROBE_SECONDS, Condition, Reason, wait
+from .execution import Execution
+from .isolation import Isolation
+from .keys import Keys
+from .queue import HandlerQueue
+from .tasks import Tasks, start_eagerly
+
+_HUNG_POLL_SECONDS = 0.1
+
+
+class Scheduler:
+    """Handlers share nothing here but the event loop, at which they take turns."""
+
+    def __init__(
+        self,
+        tasks: Tasks,
+        execute: Callable[[Execution], Coroutine[Any, Any, None]],
+        on_no_room: Callable[[HandlerQueue], None],
+    ) -> None:
+        """`on_no_room` hears, again and again, of a handler that its hung runs have stopped."""
+        self._tasks, self._execute, self._on_no_room = tasks, execute, on_no_room
+        self.queues: dict[str, HandlerQueue] = {}
+        self.keys = Keys()
+        self.executions: set[Execution] = set()
+        self.started = 0  # how many in all
+        self.on_start: Callable[[], object] | None = None  # after some have
+        self.bursts = Bursts(tasks.loop, self.start_soon)
+        self._isolation = Isolation(self, tasks)
+        self._due: deque[HandlerQueue] = deque()
+        self._will_start = False
+        self._timers: dict[HandlerQueue, asyncio.TimerHandle] = {}
+        self._probing: set[HandlerQueue] = set()
+
+    @property
+    def is_idle(self) -> bool:
+        """Nothing is running, or about to. Calls may be waiting for a time."""
+        return not (self.executions or self._due or self._isolation.suspects)
+
+    def enqueue(self, call: Call) -> None:
+        if (turn := call.turn) is None:
+            return self._make_ready(call)
+        if not turn.is_in_line:
+            self.keys.join(turn)
+        if turn.ahead:
+            call.state = BLOCKED
+        else:
+            self._make_ready(call)
+            if call.state is WAITING:
+                self.release_key(turn)
+
+    def withdraw(self, call: Call) -> None:
+        self.queues[call.handler.name].remove(call)
+        self._isolation.suspects.pop(call, None)
+
+    def release_key(self, turn: Turn | None) -> None:
+        """Unless a call of the turn still holds it. Then the next turn's calls are ready."""
+        while turn and not (turn.calls and any(call.holds_key for call in turn.calls)):
+            if turn := self.keys.leave(turn):
+                for call in turn.calls:
+                    if call.state is BLOCKED:
+                        self._make_ready(call)
+
+    def end_outage(self, queue: HandlerQueue) -> None:
+        waiting = list(queue.awaiting_probe)
+        queue.awaiting_probe.clear()
+        for call in waiting:
+            self.enqueue(call)
+
+    def start(self, queue: HandlerQueue, calls: list[Call], now: float) -> None:
+        first = calls[0]
+        message = first.message
+        intake, decoded = message.intake, message.event_for_run(first)
+        execution = Execution(
+            queue.handler, calls, decoded, message.delivery, first.attempt, intake, now
+        )
+        for call in calls:
+            queue.remove(call)
+            call.state, call.execution, call.is_probe = RUNNING, execution, False
+        if len(calls) > 1:
+            execution.read_events()
+        queue.occupy(calls, now)
+        self.executions.add(execution)
+        self.started += 1
+        context = execution.start_traces() if intake.telemetry else intake.context
+        execution.task = start_eagerly(self._tasks.loop, self._execute(execution), context.copy())
+
+    def finish(self, execution: Execution) -> list[Call]:
+        """Free its slot, once. Returns its calls, which are then no longer its own."""
+        calls, execution.calls = execution.calls, []
+        if execution in self.executions:
+            self.executions.remove(execution)
+            queue = self.queues[execution.handler.name]
+            queue.vacate(len(calls))
+            if queue.ready:
+                self.look_at(queue)
+            if self._isolation.task:
+                self._isolation.has_changed.set()
+            if execution.trace:
+                execution.trace.end(None)
+        return calls
+
+    def count_hung(self, handler: str, change: int) -> None:
+        self.queues[handler].count_hung(change)
+        self.look_at(self.queues[handler])
+
+    def look_at(self, queue: HandlerQueue) -> None:
+        if not queue.is_due:
+            queue.is_due = True
+            self._due.append(queue)
+            self.start_soon()
+
+    def start_soon(self) -> None:
+        # From the loop, so that no call is started inside another one's task.
+        if self._due and not self._will_start:
+            self._will_start = True
+            self._tasks.loop.call_soon(self._tasks.guard, self._start_due)
+
+    def close(self) -> None:
+        for timer in self._timers.values():
+            timer.cancel()
+
+    def _make_ready(self, call: Call) -> None:
+        queue = self.queues[call.handler.name]
+        if queue.health.down_since is not None and self._holds_for_probe(queue, call):
+            return
+        call.state = READY
+        if call.is_suspect:
+            self._isolation.add(call)
+        else:
+            queue.add(call)
+            self.look_at(queue)
+
+    def _holds_for_probe(self, queue: HandlerQueue, call: Call) -> bool:
+        """While a handler is down, a worker starts only about one of its retries a second."""
+        message = call.message
+        rules, may_run = message.intake.rules, call.is_probe or not call.is_retry
+        if may_run or not rules.is_worker or queue.health.condition is not Condition.DOWN:
+            return False
+        call.state, call.due = WAITING, 0
+        call.decision = wait(Reason.OUTAGE, PROBE_SECONDS, message.retries_in_place, rules)
+        queue.awaiting_probe[call] = None
+        if queue not in self._probing:
+            self._probing.add(queue)
+            self._tasks.loop.call_later(PROBE_SECONDS, self._tasks.guard, self._probe, queue)
+        return True
+
+    def _probe(self, queue: HandlerQueue) -> None:
+        if not queue.awaiting_probe or queue.health.condition is not Condition.DOWN:
+            self._probing.remove(queue)
+            return self.end_outage(queue)
+        call, _ = queue.awaiting_probe.popitem(last=False)
+        call.is_probe, call.batch_limit = True, 1  # In a batch, a bad event could fail it.
+        self.enqueue(call)
+        self._tasks.loop.call_later(PROBE_SECONDS, self._tasks.guard, self._probe, queue)
+
+    def _start_due(self) -> None:
+        """One run of each handler in turn."""
+        self._will_start = False
+        due, bursts, isolation = self._due, self.bursts, self._isolation
+        while due and not (isolation.is_pausing or bursts.late_tasks):
+            if bursts.is_over(now := time.monotonic()):
+                self.start_soon()
+                break
+            queue = due[0]
+            if calls := queue.take(now):
+                due.rotate(-1)
+                self.start(queue, calls, now)
+            else:
+                due.popleft()
+                queue.is_due = False
+                if queue.ready:
+                    self._look_again(queue, now)
+        if self.on_start:
+            self.on_start()
+
+    def _look_again(self, queue: HandlerQueue, now: float) -> None:
+        """Unless it waits for a slot, which the end of a run announces."""
+        when = queue.next_start
+        if queue.hung and not queue.running and not queue.has_slot():
+            when = now + _HUNG_POLL_SECONDS
+            self._on_no_room(queue)
+        if when < math.inf:
+            if timer := self._timers.get(queue):
+                timer.cancel()
+            delay = max(when - now, 0.001)
+            self._timers[queue] = self._tasks.loop.call_later(delay, self.look_at, queue)

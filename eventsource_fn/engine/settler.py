@@ -1,0 +1,268 @@
+"""The one way in which a message is settled: once its calls are at rest, it gets a verdict."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections import OrderedDict
+
+from ..app.manifest import Manifest
+from ..app.policy import backoff
+from ..app.text import describe, one_line
+from .call import GAVE_UP, RUNNING, STOPPED, Call, Turn, Unsent
+from .decide import Condition, goes_back, last_outcome
+from .intake import keep_until_done
+from .letters import log_dead_letter
+from .message import Message
+from .progress import Progress
+from .scheduler import Scheduler
+from .tasks import Task, Tasks
+from .values import DONE, Outcome, Verdict
+from .waits import Waits
+
+log = logging.getLogger("eventsource_fn")
+
+_WRITE_TIMEOUT = 60.0
+_WRITES_AT_ONCE = 128
+_MOST_UNSENT = 1_000
+
+
+class Settler:
+    def __init__(self, scheduler: Scheduler, waits: Waits, tasks: Tasks) -> None:
+        self._scheduler, self._waits, self._tasks = scheduler, waits, tasks
+        self._writes: set[Task] = set()
+        self._write_slots = asyncio.Semaphore(_WRITES_AT_ONCE)
+        # Of calls whose messages went back, in case those come to this process again.
+        self.unsent: OrderedDict[tuple[str, int, str], Unsent] = OrderedDict()
+
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._writes)
+
+    def start(self, manifest: Manifest) -> None:
+        self._manifest, self._hooks = manifest, []
+        if manifest.dead_letter_hooks:
+            from .hooks import Hook
+
+            self._hooks = [Hook(function) for function in manifest.dead_letter_hooks]
+
+    def review(self, message: Message) -> None:
+        """See what is to become of it, now that one of its calls has changed."""
+        if message.verdict or message.writing:
+            return None
+        for call in message.calls:
+            if call.is_active:
+                return None
+        if message.calls and (waiting := message.waiting):
+            return self._wait(message, waiting)
+        is_stopped = message.calls and any(call.state is STOPPED for call in message.calls)
+        if is_stopped or message.must_come_back or (message.calls and message.delivery.revoked):
+            return self._send_back(message, Outcome.HELD)
+        if message.ack_turn and message.ack_turn.ahead:
+            return None
+        if not message.calls:
+            outcome = Outcome.ACKED if message.has_handlers else Outcome.SKIPPED
+            return self._settle(message, message.verdict_of(outcome))
+        return self._give_up(message)
+
+    def hand_back(self, message: Message, *, at_once: bool) -> None:
+        """For one that is leaving. A letter that the DLQ has refused is not waited for."""
+        if message.writing and (at_once or message.failed_writes):
+            message.writing.cancel()
+            message.writing, message.must_come_back = None, True
+        if at_once and message.ack_turn and message.ack_turn.ahead:
+            message.must_come_back = True
+        self.review(message)
+
+    def share(self, message: Message, delay: float) -> None:
+        """Send it back, though calls of it are ready: any worker may take it after `delay`."""
+        delays = [delay, *(self._waits.time_left(it) for it in message.waiting if it.due)]
+        self._send_back(message, Outcome.POSTPONED, min(delays))
+
+    def report_wait(self, message: Message) -> None:
+        verdict = self._verdict_of_wait(message, is_in_place=True)
+        verdict.is_in_place = True
+        self._report(message, verdict)
+        message.clear_news()
+
+    def progress_of(self, message: Message, attempt: int) -> Progress:
+        healths = {it.name: self._scheduler.queues[it.handler.name].health for it in message.calls}
+        down_since = {
+            name: health.down_since
+            for name, health in healths.items()
+            if health.down_since and health.condition is Condition.DOWN
+        }
+        return message.progress(attempt, down_since)
+
+    def stop_call(self, call: Call) -> None:
+        self._scheduler.withdraw(call)
+        call.state, call.execution = STOPPED, None
+
+    def restore_unsent(self, message: Message) -> None:
+        for call in message.calls:
+            if unsent := self.unsent.pop(_identity_of(call), None):
+                call.unsent = unsent
+                unsent.calls.append(call)
+
+    def drop_unsent(self, call: Call) -> None:
+        if not call.unsent:
+            return
+        call.unsent.detach(call)
+        if claim := call.claim:
+            call.claim = None
+            keep_until_done(self._tasks.start(claim.release()), call.message.intake.cleanups)
+
+    def _wait(self, message: Message, waiting: list[Call]) -> None:
+        rules, waits = message.intake.rules, [call.decision for call in waiting]
+        has_unsent = any(call.unsent for call in waiting)
+        # One that has just come from the source, and has only to wait, would gain nothing there.
+        has_reason = message.has_news or not rules.is_worker
+        if has_reason and goes_back(waits, message.is_plain_retry, has_unsent, rules):
+            verdict = self._verdict_of_wait(message, is_in_place=False)
+            return self._settle(message, self._with_progress(message, verdict))
+        self._waits.set_timer(message)
+        if message.has_news:
+            self.report_wait(message)
+
+    def _verdict_of_wait(self, message: Message, is_in_place: bool) -> Verdict:
+        is_left_to_platform = not (message.intake.rules.is_worker or is_in_place)
+        is_retry = any(it.decision.is_retry or it.state is GAVE_UP for it in message.failed)
+        outcome = Outcome.RETRY if is_retry or is_left_to_platform else Outcome.POSTPONED
+        verdict = message.verdict_of(outcome)
+        # A platform's next delivery runs every call, and none may come too early.
+        call = (max if is_left_to_platform else min)(message.waiting, key=self._waits.time_left)
+        verdict.delay, verdict.is_timed = self._waits.time_left(call), call.decision.is_timed
+        return verdict
+
+    def _give_up(self, message: Message) -> None:
+        rules, names_a_type = message.intake.rules, bool(message.events[0].event_type)
+        verdict = message.verdict_of(last_outcome(names_a_type, rules))
+        if verdict.outcome is Outcome.DEAD_LETTERED:
+            writing = self._write_letter(message, verdict)
+            message.writing = message.intake.context.run(self._tasks.start, writing)
+            return keep_until_done(message.writing, self._writes)
+        if verdict.outcome is Outcome.RETRY:
+            verdict.delay = max(call.decision.delay for call in message.calls)
+            verdict.is_timed = names_a_type or not rules.source.refuses_untyped
+            self._with_progress(message, verdict)
+        self._settle(message, verdict)
+
+    async def _write_letter(self, message: Message, verdict: Verdict) -> None:
+        intake, delivery, cause = message.intake, message.delivery, verdict.cause
+        assert cause and intake.outlets.dead_letter
+        while True:
+            try:
+                async with self._write_slots, asyncio.timeout(_WRITE_TIMEOUT):
+                    await intake.outlets.dead_letter(delivery, cause)
+                break
+            except (Exception, asyncio.CancelledError) as error:  # A client may cancel its waits.
+                if message.verdict:
+                    return None
+                level = logging.DEBUG if message.failed_writes else logging.WARNING
+                text = (
+                    "the dead letter of %s was not written, so the message stays unacknowledged: %s"
+                )
+                log.log(level, text, one_line(verdict.event_id), describe(error))
+            message.failed_writes += 1
+            if not intake.rules.is_worker:
+                return self._send_back(message, Outcome.RETRY)
+            if message.is_leaving or delivery.revoked:
+                return self._send_back(message, Outcome.HELD)
+            await asyncio.sleep(backoff(message.failed_writes))
+        if message.verdict:
+            return None
+        log_dead_letter(cause, verdict.failures, self._manifest.name)
+        for call in message.calls:
+            health = self._scheduler.queues[call.handler.name].health
+            health.forget(message.events[call.place].event_id)
+        for hook in self._hooks:
+            letter = cause.letter_of(delivery.body, delivery.headers, intake.group)
+            keep_until_done(self._tasks.start(hook.tell(letter)), intake.hooks)
+        return self._settle(message, verdict)
+
+    def _send_back(self, message: Message, outcome: Outcome, delay: float = 0) -> None:
+        verdict = message.verdict_of(outcome)
+        verdict.delay = delay
+        if message.has_changed or outcome is not Outcome.HELD:
+            self._with_progress(message, verdict)
+        self._settle(message, verdict)
+
+    def _with_progress(self, message: Message, verdict: Verdict) -> Verdict:
+        delivery, calls = message.delivery, message.calls
+        attempt = delivery.attempt
+        if verdict.outcome is not Outcome.HELD:
+            attempt = max([it.attempt for it in calls if it.state is not GAVE_UP], default=attempt)
+            if all(it.result.error and not (it.result.obstacle or it.is_suspect) for it in calls):
+                delivery.crashes = 0  # Every call has run, and the process is alive.
+        verdict.progress = self.progress_of(message, attempt)
+        return verdict
+
+    def _settle(self, message: Message, verdict: Verdict) -> None:
+        message.verdict, message.writing = verdict, None
+        message.intake.forget(message.delivery)
+        if message.timer:
+            self._waits.cancel(message)
+        if message.calls:
+            self._drop_calls(message)
+        if message.key is not None:
+            self._leave_lines(message, verdict)
+        self._report(message, verdict)
+        message.failed = ()  # They point back here, and the cycle would keep the message's body.
+
+    def _drop_calls(self, message: Message) -> None:
+        for call in message.calls:
+            self._scheduler.withdraw(call)
+            if call.unsent and message.intake.rules.source.retries:
+                self.unsent[_identity_of(call)] = call.unsent
+                if len(self.unsent) > _MOST_UNSENT:
+                    self.unsent.popitem(last=False)
+            self.drop_unsent(call)
+            if call.result.error:
+                message.intake.tracebacks.trim(call.name, call.result.error)
+        message.calls = {}
+
+    def _leave_lines(self, message: Message, verdict: Verdict) -> None:
+        rules, comes_back = message.intake.rules, verdict.outcome not in DONE
+        # In a function, the later messages of its key must come back after it.
+        takes_others_along = comes_back and rules.source.ordered and not rules.is_worker
+        for turn in message.turns:
+            verdict.holds_key |= turn.is_in_line
+            if takes_others_along and (later := _next_of_its_intake(turn)):
+                for call in later.calls:
+                    if call.state not in (RUNNING, GAVE_UP):
+                        self.stop_call(call)
+                self._review_soon(later.message)
+            turn.calls = []
+            self._scheduler.release_key(turn)
+        if turn_to_ack := message.ack_turn:
+            verdict.holds_key |= message.must_come_back
+            later = _next_of_its_intake(turn_to_ack)
+            if later and (takes_others_along or (comes_back and later.message.is_leaving)):
+                later.message.must_come_back = True
+            if later := self._scheduler.keys.leave(turn_to_ack):
+                self._review_soon(later.message)
+        message.turns, message.ack_turn = (), None
+
+    def _review_soon(self, message: Message) -> None:
+        # Not at once, or a long line of one key would be settled by recursion.
+        self._tasks.loop.call_soon(self._tasks.guard, self.review, message)
+
+    def _report(self, message: Message, verdict: Verdict) -> None:
+        intake = message.intake
+        if intake.telemetry:
+            if message.trace or verdict.outcome in DONE:
+                message.traced(verdict.attempt).end(verdict)
+            message.trace, label = None, self._manifest.label_of(verdict.event_type)
+            intake.telemetry.count(intake.rules.source, verdict, label)
+        if intake.outlets.report:
+            self._tasks.guard(intake.outlets.report, verdict)
+
+
+def _next_of_its_intake(turn: Turn) -> Turn | None:
+    later = turn.behind
+    return later if later and later.message.intake is turn.message.intake else None
+
+
+def _identity_of(call: Call) -> tuple[str, int, str]:
+    delivery = call.message.delivery
+    return delivery.digest(delivery.unique_id), call.place, call.name

@@ -1,0 +1,56 @@
+"""The one way in which a call waits for a time: its message has a timer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from .call import Call
+from .clock import Clock
+from .message import Message
+from .tasks import Tasks
+
+# Calls of one message that fail this close together are retried together, in one attempt of it.
+_TOGETHER = 0.25
+_REAL_CLOCK = Clock()
+
+
+class Waits:
+    def __init__(
+        self, tasks: Tasks, clock: Clock, wake: Callable[[Message, list[Call]], None]
+    ) -> None:
+        self._tasks, self._clock, self._wake = tasks, clock, wake
+
+    def set_timer(self, message: Message) -> None:
+        self.cancel(message)
+        if not (calls := _with_a_time(message)):
+            return
+        first = min(calls, key=lambda call: call.due)
+        message.wakes_at = max(it.due for it in calls if it.due <= first.due + _TOGETHER)
+        delay = message.wakes_at - self._clock.now()
+        if first.decision.is_timed and any(call.is_active for call in message.calls):
+            delay = max(delay, _TOGETHER)
+        # An emulation skips a backoff. Any other wait is for something that takes real time.
+        clock = self._clock if first.decision.is_timed else _REAL_CLOCK
+        message.timer = clock.call_later(delay, lambda: self._tasks.guard(self._fire, message))
+
+    def cancel(self, message: Message) -> None:
+        if message.timer:
+            message.timer.cancel()
+        message.timer, message.wakes_at = None, math.inf
+
+    def time_left(self, call: Call) -> float:
+        """A wait that has only just begun is given whole, as brokers have a queue for just that."""
+        left, whole = call.due - self._clock.now(), call.decision.delay
+        return max(left, 0) if call.due and left < whole - _TOGETHER else whole
+
+    def _fire(self, message: Message) -> None:
+        until = max(message.wakes_at, self._clock.now())
+        self._wake(message, [call for call in _with_a_time(message) if call.due <= until])
+        self.set_timer(message)
+
+
+def _with_a_time(message: Message) -> list[Call]:
+    """The other waiting calls wait for a probe, or for a function's platform."""
+    is_worker = message.intake.rules.is_worker
+    return [it for it in message.waiting if it.due and (is_worker or it.decision.is_in_place)]

@@ -1,0 +1,98 @@
+"""Carry verdicts to the broker, and the progress that it cannot keep to the store."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+
+from ...brokers.port import CountsCrashes
+from ...engine.intake import Intake
+from ...engine.tasks import Task
+from ...engine.values import DONE, Delivery, Verdict
+from ..service import Service
+from .link import Link
+
+
+class Outflow:
+    """Acknowledgements travel together. Any other verdict has a task, so it holds up none."""
+
+    def __init__(
+        self, link: Link, service: Service, on_settled: Callable[[list[Delivery]], None]
+    ) -> None:
+        self._link, self._service, self._on_settled = link, service, on_settled
+        self.intake: Intake | None = None
+        self._acks: list[Verdict] = []
+        self.unacked = 0  # finished, whether still in `_acks` or on their way
+        self._has_acks = asyncio.Event()
+        self._acking = asyncio.Lock()
+        self._writes: dict[Delivery, Task] = {}  # each one's latest
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.unacked or self._writes)
+
+    def settle(self, verdict: Verdict) -> None:
+        delivery = verdict.delivery
+        if verdict.outcome in DONE:
+            if not self._acks:
+                self._has_acks.set()
+            self._acks.append(verdict)
+            self.unacked += 1
+        elif not verdict.progress and not verdict.is_in_place:
+            self._on_settled([delivery])  # The consumer hands it back when it closes.
+        if verdict.progress:
+            self._start_writing(verdict)
+
+    async def keep_acking(self) -> None:
+        # No timer: whatever finishes while one batch is on its way makes up the next.
+        while True:
+            await self._has_acks.wait()
+            await self._ack()
+
+    async def flush(self) -> None:
+        await self._ack()
+        while self._writes:
+            await asyncio.wait(self._writes.values())
+
+    async def mark_alone(self, delivery: Delivery, is_alone: bool) -> None:
+        if is_alone:
+            await self._ack()  # A crash would otherwise count against those that have finished.
+        if isinstance(consumer := self._link.consumer, CountsCrashes):
+            await self._link.until_it_works(lambda: consumer.mark_alone(delivery, is_alone))
+
+    async def _ack(self) -> None:
+        async with self._acking:
+            self._has_acks.clear()
+            batch, self._acks = self._acks, []
+            try:
+                if batch:
+                    await self._link.until_it_works(lambda: self._link.consumer.settle(batch))
+            except asyncio.CancelledError:
+                self._acks = batch + self._acks
+                raise
+            self.unacked -= len(batch)
+            for verdict in batch if self._service.progress else ():
+                if verdict.delivery.is_in_store or verdict.delivery in self._writes:
+                    self._start_writing(verdict)
+            self._on_settled([verdict.delivery for verdict in batch])
+
+    def _start_writing(self, verdict: Verdict) -> None:
+        earlier = self._writes.get(verdict.delivery)
+        self._writes[verdict.delivery] = self._service.tasks.start(self._write(verdict, earlier))
+
+    async def _write(self, verdict: Verdict, earlier: Task | None) -> None:
+        consumer, delivery, progress = self._link.consumer, verdict.delivery, verdict.progress
+        if earlier:
+            await asyncio.wait([earlier])
+        is_with_message = consumer.keeps_progress_of(verdict)
+        if (store := self._service.progress) and self.intake:
+            # First, so that the next worker to get the message finds it.
+            if not progress or is_with_message:
+                await store.keep(self.intake, delivery, None)
+            elif progress.is_partly_done or delivery.is_in_store:
+                await store.keep(self.intake, delivery, progress)
+        if progress and (is_with_message or verdict.goes_back):
+            await self._link.until_it_works(lambda: consumer.settle([verdict]))
+        if self._writes[delivery] is asyncio.current_task():
+            del self._writes[delivery]
+        self._on_settled([] if verdict.is_in_place else [delivery])
