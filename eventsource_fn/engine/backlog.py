@@ -72,8 +72,8 @@ class Backlog:
         for message in self._intake.unsettled.values():
             if message.arrived > since:
                 break
-            if message.has_changed and not message.writing and not message.is_running:
-                message.has_changed = False
+            if not (message.is_saved or message.writing or message.is_running):
+                message.is_saved = True
                 verdict = message.verdict_of(Outcome.POSTPONED)
                 verdict.progress = self._engine.settler.progress_of(
                     message, message.delivery.attempt

@@ -117,6 +117,10 @@ class Call(msgspec.Struct, eq=False):
         return self.attempt > 1 or self.waits > 0
 
     @property
+    def has_run_and_failed(self) -> bool:
+        return self.result.error is not None and not self.result.obstacle
+
+    @property
     def holds_key(self) -> bool:
         return self.state not in (WAITING, GAVE_UP) or self.decision.keeps_key
 
@@ -128,7 +132,7 @@ class Call(msgspec.Struct, eq=False):
             return
         message.attempt = max(message.attempt, self.attempt)
         message.failed += (self,)
-        message.has_news = message.has_changed = True
+        message.note_change()
         # It has run and the process is alive, so it is no longer a suspect. But attempts in place
         # start from 1 after a crash, and one that is fatal only on a later one must stay alone.
         if not self.result.obstacle and not (decision.is_in_place and decision.is_retry):
@@ -142,7 +146,7 @@ class Call(msgspec.Struct, eq=False):
 
     def progress(self, may_give_up: bool) -> CallProgress:
         gave_up = None
-        if may_give_up and self.state is GAVE_UP and (error := self.result.error):
+        if may_give_up and self.state is GAVE_UP and (error := self.result.error) is not None:
             text = clip(message_of(error), 1000)
             gave_up = LastError(clip(type(error).__name__, 100), text, is_permanent(error))
         due = self.due if self.decision.is_timed and self.state is not GAVE_UP else 0.0

@@ -185,7 +185,7 @@ def _wait_for_obstacle(
     obstacle: Reason, overdue: float, call: Facts, rules: Rules
 ) -> Decision | None:
     """None once it counts as a failure. Until then it is not the event's fault."""
-    pause = backoff(call.waits + 1, longest=2) * call.jitter
+    pause = backoff(call.waits + 1, longest=2)
     is_early = not rules.is_worker and call.waits < _WAITS_IN_A_FUNCTION
     match obstacle:
         case Reason.OWN_THREAD | Reason.HUNG_KEY if not overdue:
@@ -206,8 +206,8 @@ def _wait_for_obstacle(
             may_wait = call.failing_for < rules.outage_limit
         case _:
             may_wait = obstacle is Reason.ELSEWHERE
-    if not rules.is_worker:
-        pause = rules.policy.of(call.handler).delay_after(call.attempt)
+    own_delay = rules.policy.of(call.handler).delay_after(call.attempt)
+    pause = pause * call.jitter if rules.is_worker else own_delay
     return wait(obstacle, pause, call.retries_in_place, rules) if may_wait else None
 
 

@@ -183,7 +183,8 @@ class Engine:
         is_split = any(decision.reason is Reason.SPLIT for _, decision in decisions)
         # Halves go to the front of the queue, so the last goes first.
         for call, decision in reversed(decisions) if is_split else decisions:
-            call.batch_limit = math.ceil(size / 2) if decision.reason is Reason.SPLIT else 0
+            if not result.obstacle:
+                call.batch_limit = math.ceil(size / 2) if decision.reason is Reason.SPLIT else 0
             self._apply(call, decision)
 
     def _note_failure(
@@ -249,7 +250,8 @@ class Engine:
             self._waits.set_timer(message)
         self._after(call)
         # The record of a dead letter has the traceback, so those are trimmed when it is written.
-        if call.result.error and not message.writing and decision.reason is not Reason.RECHECK:
+        is_kept = message.writing or decision.reason is Reason.RECHECK
+        if call.result.error is not None and not is_kept:
             message.intake.tracebacks.trim(call.name, call.result.error)
 
     def _succeed(self, call: Call) -> None:
@@ -261,7 +263,7 @@ class Engine:
             call.unsent.detach(call)
         if call.attempt > message.attempt:
             message.attempt = call.attempt
-        message.has_news = message.has_changed = True
+        message.note_change()
         self._after(call)
 
     def _after(self, call: Call) -> None:

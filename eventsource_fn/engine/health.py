@@ -73,7 +73,7 @@ class Health:
         # few waiting events an attempt.
         is_known = last_success_at < known_since < math.inf
         is_down = is_known or is_store_down or len(self._streak) == FAILURES_IN_A_ROW
-        if is_down and self.down_since is None and result.error:
+        if is_down and self.down_since is None and result.error is not None:
             self.down_since = known_since if is_known else time.time()
             self._waited_until, self._is_store_down = self.down_since + limit, is_store_down
             text = "%s is down, so its events wait for up to %g s, and use no attempts: %s"

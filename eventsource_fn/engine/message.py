@@ -40,7 +40,8 @@ class Message(msgspec.Struct, eq=False):
     turns: tuple[Turn, ...] = ()  # in the lines of its key
     ack_turn: Turn | None = None  # where a key's messages can finish out of order
     stale_places: frozenset[int] = frozenset()  # of events that a failed run may have changed
-    has_changed: bool = False  # since its progress was last stored
+    has_changed: bool = False  # since it arrived
+    is_saved: bool = True  # in place, as far as its source or a store can
     is_leaving: bool = False  # no call of it starts any more
     must_come_back: bool = False  # even if it is done, since an earlier one of its key will
     timer: Timer | None = None  # for its waiting calls
@@ -111,7 +112,9 @@ class Message(msgspec.Struct, eq=False):
         if stored.handler == NO_HANDLER or not 0 <= stored.place < len(self.events):
             return
         event = self.events[stored.place]
-        if event.is_unhandled and not event.error:
+        is_retired = event.is_unhandled and not event.error
+        is_unreadable = event.error and not event.is_unhandled  # It fails as a whole.
+        if is_retired or is_unreadable:
             return
         call = Call(self, stored.place, ABSENT, 1, next(_arrivals), False, missing=stored.handler)
         call.restore(stored)
@@ -160,7 +163,9 @@ class Message(msgspec.Struct, eq=False):
         verdict = Verdict(outcome, self.delivery, *facts, *news)
         if not self.calls:
             return verdict
-        failed = sorted([it for it in self.calls if it.result.error], key=lambda it: it.place)
+        failed = sorted(
+            [it for it in self.calls if it.result.error is not None], key=lambda it: it.place
+        )
         subject = self.events[failed[0].place] if failed else first
         verdict.event_type, verdict.event_id = subject.event_type, subject.event_id
         verdict.handlers, verdict.failures = subject.handlers, _failures_of(failed)
@@ -173,6 +178,9 @@ class Message(msgspec.Struct, eq=False):
             cause = Cause.of(verdict.failures, attempts, verdict.event_id, verdict.event_type)
             verdict.cause = replace(cause, progress=self._progress_for_replay())
         return verdict
+
+    def note_change(self) -> None:
+        self.has_changed, self.is_saved, self.has_news = True, False, True
 
     def clear_news(self) -> None:
         self.has_news, self.failed, self.emitted, self.deduped = False, (), (), ()

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import heapq
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -39,7 +39,8 @@ class Scheduler:
         self.on_start: Callable[[], object] | None = None  # after some have
         self.bursts = Bursts(tasks.loop, self.start_soon)
         self._isolation = Isolation(self, tasks)
-        self._due: deque[HandlerQueue] = deque()
+        # A heap of the queues that may have something to start: see `_start_due`.
+        self._due: list[tuple[float, int, HandlerQueue]] = []
         self._will_start = False
         self._timers: dict[HandlerQueue, asyncio.TimerHandle] = {}
         self._probing: set[HandlerQueue] = set()
@@ -104,8 +105,7 @@ class Scheduler:
             self.executions.remove(execution)
             queue = self.queues[execution.handler.name]
             queue.vacate(len(calls))
-            if queue.ready:
-                self.look_at(queue)
+            self.look_at(queue)
             if self._isolation.task:
                 self._isolation.has_changed.set()
             if execution.trace:
@@ -117,9 +117,9 @@ class Scheduler:
         self.look_at(self.queues[handler])
 
     def look_at(self, queue: HandlerQueue) -> None:
-        if not queue.is_due:
+        if queue.ready and not queue.is_due:
             queue.is_due = True
-            self._due.append(queue)
+            heapq.heappush(self._due, (0, next(iter(queue.ready)).arrival, queue))
             self.start_soon()
 
     def start_soon(self) -> None:
@@ -167,19 +167,22 @@ class Scheduler:
         self._tasks.loop.call_later(PROBE_SECONDS, self._tasks.guard, self._probe, queue)
 
     def _start_due(self) -> None:
-        """One run of each handler in turn."""
+        """The oldest call first. But a handler that uses up a burst goes behind all the others, so
+        that its backlog cannot keep the event loop from them.
+        """
         self._will_start = False
         due, bursts, isolation = self._due, self.bursts, self._isolation
         while due and not (isolation.is_pausing or bursts.late_tasks):
             if bursts.is_over(now := time.monotonic()):
                 self.start_soon()
                 break
-            queue = due[0]
+            put_back_at, _, queue = heapq.heappop(due)
             if calls := queue.take(now):
-                due.rotate(-1)
                 self.start(queue, calls, now)
+            if calls and queue.ready:
+                put_back_at = now if bursts.is_over(time.monotonic()) else put_back_at
+                heapq.heappush(due, (put_back_at, next(iter(queue.ready)).arrival, queue))
             else:
-                due.popleft()
                 queue.is_due = False
                 if queue.ready:
                     self._look_again(queue, now)

@@ -10,7 +10,7 @@ from ..app.manifest import Manifest
 from ..app.policy import backoff
 from ..app.text import describe, one_line
 from .call import GAVE_UP, RUNNING, STOPPED, Call, Turn, Unsent
-from .decide import Condition, goes_back, last_outcome
+from .decide import SUCCESS, Condition, goes_back, last_outcome
 from .intake import keep_until_done
 from .letters import log_dead_letter
 from .message import Message
@@ -96,6 +96,8 @@ class Settler:
 
     def stop_call(self, call: Call) -> None:
         self._scheduler.withdraw(call)
+        if call.state is RUNNING and not call.unsent and call.result.obstacle:
+            call.result = SUCCESS  # That obstacle is no longer the reason.
         call.state, call.execution = STOPPED, None
 
     def restore_unsent(self, message: Message) -> None:
@@ -192,7 +194,7 @@ class Settler:
         attempt = delivery.attempt
         if verdict.outcome is not Outcome.HELD:
             attempt = max([it.attempt for it in calls if it.state is not GAVE_UP], default=attempt)
-            if all(it.result.error and not (it.result.obstacle or it.is_suspect) for it in calls):
+            if all(call.has_run_and_failed and not call.is_suspect for call in calls):
                 delivery.crashes = 0  # Every call has run, and the process is alive.
         verdict.progress = self.progress_of(message, attempt)
         return verdict
@@ -217,7 +219,7 @@ class Settler:
                 if len(self.unsent) > _MOST_UNSENT:
                     self.unsent.popitem(last=False)
             self.drop_unsent(call)
-            if call.result.error:
+            if call.result.error is not None:
                 message.intake.tracebacks.trim(call.name, call.result.error)
         message.calls = {}
 
@@ -226,8 +228,8 @@ class Settler:
         # In a function, the later messages of its key must come back after it.
         takes_others_along = comes_back and rules.source.ordered and not rules.is_worker
         for turn in message.turns:
-            verdict.holds_key |= turn.is_in_line
-            if takes_others_along and (later := _next_of_its_intake(turn)):
+            verdict.holds_key |= turn.is_in_line and bool(turn.calls)
+            if takes_others_along and turn.calls and (later := _next_of_its_intake(turn)):
                 for call in later.calls:
                     if call.state not in (RUNNING, GAVE_UP):
                         self.stop_call(call)

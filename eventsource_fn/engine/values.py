@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from enum import StrEnum
 from typing import Any
@@ -125,6 +126,7 @@ class Verdict(msgspec.Struct, eq=False):
     holds_key: bool = False  # it must come back before the later messages of its key
     progress: Progress | None = None  # to be kept for its next delivery, unless nothing has changed
     cause: Cause | None = None
+    serial: int = msgspec.field(default_factory=itertools.count().__next__)
 
     @property
     def goes_back(self) -> bool:

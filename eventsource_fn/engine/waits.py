@@ -42,7 +42,7 @@ class Waits:
     def time_left(self, call: Call) -> float:
         """A wait that has only just begun is given whole, as brokers have a queue for just that."""
         left, whole = call.due - self._clock.now(), call.decision.delay
-        return max(left, 0) if call.due and left < whole - _TOGETHER else whole
+        return math.ceil(max(left, 0) * 10) / 10 if call.due and left < whole - _TOGETHER else whole
 
     def _fire(self, message: Message) -> None:
         until = max(message.wakes_at, self._clock.now())

@@ -44,7 +44,7 @@ Overrides = Mapping[Function, Function] | None
 
 
 @dataclass
-class Result(Observer):
+class Result:
     """Everything that happened, over all attempts, in order."""
 
     outcomes: list[str] = field(default_factory=list)  # one per attempt: "retry", "acked", ...
@@ -55,11 +55,22 @@ class Result(Observer):
     error: HandlerDispatchError | None = None
     _store: Store | None = field(default=None, repr=False, compare=False)  # for a redelivery
 
+
+class Recorder(Observer):
+    def __init__(self) -> None:
+        self._verdicts: list[Verdict] = []
+
     def attempt(self, verdict: Verdict) -> None:
         if not verdict.is_only_a_wait:
-            self.outcomes.append(verdict.outcome.value)
-            self.emitted += map(own_object, verdict.emitted)
-            self.failures += verdict.failures if verdict.outcome == "held" else verdict.new_failures
+            self._verdicts.append(verdict)
+
+    def add_to(self, result: Result) -> Result:
+        """In the order of the decisions: a dead letter's is reported only once it is written."""
+        for verdict in sorted(self._verdicts, key=lambda verdict: verdict.serial):
+            result.outcomes.append(verdict.outcome.value)
+            result.emitted += map(own_object, verdict.emitted)
+            result.failures += verdict.new_failures
+        return result
 
 
 class _Following(EmulatedRunner):
@@ -99,18 +110,17 @@ async def deliver_async(
     """
     if broker not in EMULATIONS:
         raise ConfigurationError(f"broker must be one of {', '.join(EMULATIONS)}")
-    result = Result()
+    recorder = Recorder()
     options = Options(broker=broker, drain=True, source=source)
     runner = (_Following if follow else EmulatedRunner)(
-        app, options, result, wall_clock=_NeverDue()
+        app, options, recorder, wall_clock=_NeverDue()
     )
     with standing_in(app, state, overrides):
         messages = map(message_of, bodies)
         await runner.run([replace(it, headers={**it.headers, **headers}) for it in messages])
     if isinstance(runner, _Following) and runner.followed > _MOST_FOLLOWED:
         raise AssertionError(f"the handlers were still emitting after {_MOST_FOLLOWED:,} events")
-    result.dead_letters = runner.emulation.dead_letters
-    return result
+    return recorder.add_to(Result(dead_letters=runner.emulation.dead_letters))
 
 
 def _blocking(function: Callable[P, Coroutine[Any, Any, Result]]) -> Callable[P, Result]:

@@ -13,7 +13,7 @@ from ..hosts.function import Host
 from ..runtimes import aws
 from ..runtimes.aws.payloads import LambdaContext
 from ..stores.memory import MemoryStore
-from .delivery import FROM_LIFESPAN, Overrides, Result, standing_in
+from .delivery import FROM_LIFESPAN, Overrides, Recorder, Result, standing_in
 
 
 def invoke(
@@ -31,12 +31,12 @@ def invoke(
     """
     if is_in_event_loop():
         raise RuntimeError("call invoke from a plain test, not an async one")
-    result, host = Result(), Host(app)
+    result, recorder, host = Result(), Recorder(), Host(app)
 
     async def keep(delivery: Delivery, cause: Cause) -> None:
         result.dead_letters.append(cause.letter_of(delivery.body, delivery.headers, app.name))
 
-    host.report, host.dead_letter = result.attempt, keep
+    host.report, host.dead_letter = recorder.attempt, keep
     result._store = (after and after._store) or MemoryStore()
     host.publish, host.open_store = publish_nowhere, lambda _: result._store
     with standing_in(app, state, overrides):
@@ -46,4 +46,4 @@ def invoke(
             result.error = error
         finally:
             aws.close(host)
-    return result
+    return recorder.add_to(result)

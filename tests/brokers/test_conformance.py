@@ -190,16 +190,18 @@ def acks_on_receipt(emulation):
 
     async def fetch_and_ack(limit):
         deliveries = await fetch(limit)
-        await emulation.ack(deliveries)
+        for delivery in deliveries:
+            emulation.ack(delivery)
         return deliveries
 
     emulation.fetch = fetch_and_ack
 
 
 def commits_the_highest_offset(emulation):
-    async def ack(deliveries):
-        for record in (each.receipt for each in deliveries):
-            emulation.partitions[record.partition].commit(record.offset + 1)
+    def ack(delivery):
+        partition = emulation.partitions[delivery.receipt.partition]
+        partition.offsets.committable = delivery.receipt.offset + 1
+        partition.commit()
 
     emulation.ack = ack
 

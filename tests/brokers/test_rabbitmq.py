@@ -9,6 +9,7 @@ import pytest
 from eventsource_fn import App, BrokerError, ConfigurationError, Context, DeadLetters, Publisher
 from eventsource_fn.brokers.rabbitmq import link
 from eventsource_fn.engine.progress import Progress
+from eventsource_fn.engine.values import Outcome, Verdict
 from tests.support import until
 from tests.support.buses import Bus
 from tests.support.orders import Order, Shipped, body, make_app, order
@@ -225,8 +226,9 @@ async def test_any_delay_is_made_up_of_the_ladders(bus):
     await consumer.subscribe()
     try:
         (delivery,) = await until(lambda: consumer.fetch(1))
-        began, progress = time.monotonic(), Progress(1, 1, ((0, "audit"),))
-        await consumer.redeliver(delivery, 1.75, progress)
+        began, progress = time.monotonic(), Progress(1, "digest", ((0, "audit"),))
+        facts = {"delay": 1.75, "is_timed": True, "progress": progress}
+        await consumer.settle([Verdict(Outcome.POSTPONED, delivery, "Order", "e", 1, (), **facts)])
         (again,) = await until(lambda: consumer.fetch(1))
     finally:
         await consumer.close()

@@ -1,54 +1,60 @@
-"""The contract's rules as tables: results, attempt and rules in, a decision out."""
+"""The contract's rules as tables: a result, the call's facts and the rules in, a decision out."""
 
 import pytest
 from msgspec.structs import replace
 
 from eventsource_fn.app.errors import (
     NO_HANDLER,
+    BrokerError,
     ClaimedElsewhereError,
     DeserializationError,
     NoHandlerError,
-    NotYetError,
     PermanentError,
-    ProcessCrashError,
-    StoreUnreachableError,
+    RetryLater,
 )
 from eventsource_fn.app.policy import RetryPolicy
 from eventsource_fn.engine.decide import (
-    Attempt,
+    Condition,
+    Decision,
+    Facts,
+    Reason,
+    Result,
     Rules,
+    Step,
     decide,
     first_attempt,
+    goes_back,
     is_for_another_group,
+    last_outcome,
 )
-from eventsource_fn.engine.progress import Progress
-from eventsource_fn.engine.values import MEMORY, Delivery, HandlerResult, Source
+from eventsource_fn.engine.values import MEMORY, Delivery, Source
 
 QUEUE = Source(system="queue")
-BUS = Source(system="bus", group="orders", shared=True, remembers=True)
-STREAM = replace(BUS, remembers=False, ordered=True, retry_in_place=True)
+BUS = Source(system="bus", group="orders", shared=True, keeps_progress=True)
+STREAM = replace(BUS, keeps_progress=False, ordered=True, retry_in_place=True)
 FIFO = replace(QUEUE, ordered=True)
 TICKS = Source(system="schedule", retry_in_place=True, logs_failures=True)
 DIRECT = replace(QUEUE, refuses_untyped=True)
 
-OK = HandlerResult("a")
-DEDUPED = HandlerResult("a", was_deduped=True)
-FAILED = HandlerResult("b", ValueError())
-TIMED_OUT = HandlerResult("b", TimeoutError())
-PERMANENT = HandlerResult("c", PermanentError())
-CLAIMED = HandlerResult("d", ClaimedElsewhereError())
-UNKNOWN = HandlerResult(NO_HANDLER, NoHandlerError())
-UNDECODABLE = HandlerResult(NO_HANDLER, DeserializationError())
-NOT_RUN = HandlerResult("b", NotYetError())
-NO_STORE = HandlerResult("b", StoreUnreachableError())
-ELSEWHERE = HandlerResult(NO_HANDLER, NotYetError())
-NEAR_MISS = HandlerResult(NO_HANDLER, NoHandlerError())
+FAILED = Result(ValueError())
+PERMANENT = Result(PermanentError())
+LATER = Result(RetryLater(30))
+CLAIMED = Result(ClaimedElsewhereError(), Reason.CLAIM)
+NO_STORE = Result(BrokerError(), Reason.STORE)
+UNSENT = Result(BrokerError(), Reason.SEND)
+UNKNOWN = Result(NoHandlerError())
+NEAR_MISS = Result(NoHandlerError())
 NEAR_MISS.error.is_near_miss = True
-CRASHED = HandlerResult(NO_HANDLER, ProcessCrashError())
+ELSEWHERE = Result(NoHandlerError(), Reason.ELSEWHERE)
+MISSING = Result(NoHandlerError(), Reason.MISSING)
 
 
 def group(*errors):
-    return HandlerResult("e", ExceptionGroup("tasks", errors))
+    return Result(ExceptionGroup("tasks", errors))
+
+
+def hung(reason, overdue):
+    return Result(TimeoutError(), reason, overdue=overdue)
 
 
 def worker(source=BUS, has_dlq=True, keeps_unknown=False, **policy):
@@ -60,135 +66,183 @@ def function(source=QUEUE, has_dlq=True, **policy):
     return Rules.of(source, RetryPolicy(**policy), is_worker=False, has_dlq=has_dlq)
 
 
-def down(number, **others):
-    return Attempt(number, down_since={"b": 0.0, "c": 0.0}, **others)
+def call(attempt=1, handler="a", **facts):
+    return Facts(handler=handler, attempt=attempt, **facts)
 
 
-def in_place(number, **others):
-    return Attempt(number, in_place=True, **others)
+def down(attempt, **facts):
+    return call(attempt, condition=Condition.DOWN, **facts)
 
+
+def failing(attempt, **facts):
+    return call(attempt, condition=Condition.FAILING, **{"may_reveal_outage": True} | facts)
+
+
+def in_place(attempt, **facts):
+    return call(attempt, retries_in_place=True, **facts)
+
+
+ABSENT = call(handler=NO_HANDLER)
 
 TABLE = {
-    "all succeeded": [
-        ([OK, OK], Attempt(), worker(), "acked"),
-        ([OK], Attempt(9), function(), "acked"),
-        ([DEDUPED], Attempt(), worker(), "acked"),
-    ],
-    "no ack on failure": [
-        ([OK, FAILED], Attempt(), worker(), "retry 1"),
-        ([FAILED, OK], Attempt(), function(), "retry 1"),
-        ([FAILED], Attempt(9), function(has_dlq=False), "retry 60"),
-        ([FAILED], Attempt(4), worker(QUEUE, has_dlq=False), "retry 8"),
-    ],
-    "memory logs": [
-        ([FAILED], Attempt(), worker(MEMORY, has_dlq=False), "logged"),
-        ([FAILED], Attempt(), function(MEMORY, has_dlq=False), "logged"),
-    ],
-    "retry then dead-letter": [
-        ([FAILED], Attempt(2), worker(), "retry 2"),
-        ([FAILED], Attempt(3), worker(), "retry 4"),
-        ([FAILED], Attempt(4), worker(), "dead_lettered"),
-        ([FAILED], Attempt(4), function(), "dead_lettered"),
-        ([FAILED], Attempt(), worker(max_retries=0), "dead_lettered"),
-        ([FAILED], Attempt(7), worker(max_retries=9999), "retry 60"),
-        ([FAILED], Attempt(5000), worker(max_retries=9999), "retry 60"),
-        ([FAILED], Attempt(3), worker(retry_delay=90), "retry 90"),
+    "retry, then give up": [
+        (FAILED, call(), worker(), "retry 1"),
+        (FAILED, call(), function(), "retry 1"),
+        (FAILED, call(2), worker(), "retry 2"),
+        (FAILED, call(3), worker(), "retry 4"),
+        (FAILED, call(4), worker(), "give up 8"),
+        (FAILED, call(4), function(), "give up 8"),
+        (FAILED, call(), worker(max_retries=0), "give up 1"),
+        (FAILED, call(5000), worker(max_retries=9999), "retry 60"),
+        (FAILED, call(3), worker(retry_delay=90), "retry 90"),
+        (FAILED, call(), worker(MEMORY, has_dlq=False), "give up 1"),
+        (FAILED, call(), worker(of_handlers={"a": {"max_retries": 0}}), "give up 1"),
+        (FAILED, call(), worker(of_handlers={"b": {"max_retries": 0}}), "retry 1"),
     ],
     "permanent": [
-        ([OK, PERMANENT], Attempt(), worker(), "dead_lettered"),
-        ([FAILED, PERMANENT], Attempt(), worker(), "retry 1"),
-        ([group(PermanentError(), PermanentError())], Attempt(), worker(), "dead_lettered"),
-        ([group(PermanentError(), ValueError())], Attempt(), worker(), "retry 1"),
-        ([UNDECODABLE], Attempt(names_a_type=False), worker(), "dead_lettered"),
-        ([CRASHED], Attempt(), worker(), "dead_lettered"),
-        ([PERMANENT], Attempt(), function(has_dlq=False), "retry 1"),
+        (PERMANENT, call(), worker(), "give up 1"),
+        (group(PermanentError(), PermanentError()), call(), worker(), "give up 1"),
+        (group(PermanentError(), ValueError()), call(), worker(), "retry 1"),
+        (Result(DeserializationError()), ABSENT, worker(), "give up 1"),
     ],
     "order": [
-        ([FAILED], in_place(2), worker(STREAM), "retry 2 in place"),
-        ([FAILED], in_place(4), worker(STREAM), "dead_lettered"),
+        (FAILED, in_place(2), worker(STREAM), "retry 2 in place with its key"),
+        (FAILED, in_place(4), worker(STREAM), "give up 8"),
+        (FAILED, call(2), function(FIFO), "retry 2 with its key"),
+        (PERMANENT, call(), function(FIFO, has_dlq=False), "give up 1 with its key"),
+        (Result(obstacle=Reason.KEY), call(), worker(), "key in place with its key"),
+    ],
+    "retry later": [
+        (LATER, call(4, asked=99), worker(), "asked 30"),
+        (LATER, call(asked=100), worker(), "retry 30"),
+        (LATER, call(batch_size=9), worker(), "asked 30"),
+        (LATER, down(4, asked=100), worker(), "give up 30"),
+        (LATER, in_place(1), function(STREAM), "asked 30 with its key"),
+        (LATER, call(101), function(), "give up 60"),
+    ],
+    "batches": [
+        (FAILED, call(4, batch_size=2), worker(), "split in place with its key"),
+        (PERMANENT, down(1, batch_size=2), worker(), "split in place with its key"),
+        (FAILED, down(2, batch_size=2), worker(), "outage 1"),
     ],
     "no handler": [
-        ([UNKNOWN], Attempt(), worker(), "skipped"),
-        ([UNKNOWN, OK], Attempt(), function(STREAM), "acked"),
-        ([UNKNOWN], Attempt(), worker(QUEUE), "dead_lettered"),
-        ([], Attempt(), worker(QUEUE), "skipped"),
-        ([HandlerResult("a", NoHandlerError())], Attempt(), worker(), "dead_lettered"),
-        ([UNDECODABLE], Attempt(names_a_type=False), function(DIRECT), "retry 1"),
-        ([UNDECODABLE], Attempt(), function(DIRECT), "dead_lettered"),
+        (UNKNOWN, ABSENT, worker(), "skip"),
+        (UNKNOWN, ABSENT, worker(QUEUE), "give up 1"),
+        (UNKNOWN, call(), worker(), "give up 1"),
+        (UNKNOWN, ABSENT, worker(keeps_unknown=True), "give up 1"),
+        (NEAR_MISS, ABSENT, worker(), "give up 1"),
+        (ELSEWHERE, replace(ABSENT, waits=9999, failing_for=1e6), worker(), "elsewhere 2"),
+        (MISSING, call(failing_for=899, jitter=0.5), worker(), "missing 0.05"),
+        (MISSING, call(failing_for=900), worker(), "give up 1"),
     ],
-    "time": [
-        ([TIMED_OUT], Attempt(), worker(), "retry 1"),
-        ([FAILED], in_place(1, seconds_left=2), function(STREAM), "retry 0.5 in place"),
-        ([FAILED], in_place(3, seconds_left=2), function(STREAM), "retry 1 in place"),
-        ([FAILED], in_place(1, seconds_left=-1), function(STREAM), "retry in place"),
+    "the deadline": [
+        (FAILED, in_place(1, seconds_left=2), function(STREAM), "retry 0.5 in place with its key"),
+        (FAILED, in_place(3, seconds_left=2), function(STREAM), "retry 1 in place with its key"),
+        (FAILED, in_place(1, seconds_left=-1), function(STREAM), "retry in place with its key"),
+        (Result(obstacle=Reason.STOP), call(), function(), "hand back with its key"),
     ],
     "another worker has the message": [
-        ([FAILED], Attempt(4, is_revoked=True), worker(), "held"),
-        ([OK], Attempt(is_revoked=True), worker(), "acked"),
+        (PERMANENT, call(4, is_revoked=True), worker(), "hand back with its key"),
     ],
     "another worker has the claim": [
-        ([OK, CLAIMED], Attempt(4), worker(), "postponed 0.1"),
-        ([CLAIMED], Attempt(postponements=5000), worker(QUEUE), "postponed 2 in place"),
-        ([CLAIMED], Attempt(postponements=39, longest_timeout=10), worker(), "postponed 2"),
-        ([CLAIMED], Attempt(postponements=40, longest_timeout=10), worker(), "retry 1"),
-        ([CLAIMED], Attempt(postponements=3), function(), "postponed 0.8 in place"),
-        ([CLAIMED], in_place(4, postponements=4), function(STREAM), "retry 8"),
-        ([CLAIMED, FAILED], Attempt(), worker(), "retry 1"),
+        (CLAIMED, call(4), worker(), "claim 0.1"),
+        (CLAIMED, call(waits=39, timeout=10), worker(), "claim 2"),
+        (CLAIMED, call(waits=40, timeout=10), worker(), "retry 1"),
+        (CLAIMED, call(waits=3), function(), "claim 0.8 in place with its key"),
+        (CLAIMED, call(4, waits=4), function(), "claim 8"),
+    ],
+    "emits": [
+        (UNSENT, call(4, failing_for=899), worker(), "send 0.1 in place with its key"),
+        (UNSENT, call(4, failing_for=900), worker(), "give up 8"),
+        (UNSENT, call(), worker(outage_limit=0), "retry 1"),
+        (UNSENT, call(waits=3), function(), "send 0.8 in place with its key"),
+        (UNSENT, call(waits=4), function(), "retry 1"),
+        (UNSENT, call(), function(MEMORY, has_dlq=False), "give up 1"),
+    ],
+    "hung runs": [
+        (hung(Reason.OWN_THREAD, 0), call(waits=9), worker(), "own thread 1 in place with its key"),
+        (hung(Reason.OWN_THREAD, 1), call(2), worker(), "retry 2"),
+        (hung(Reason.HUNG_KEY, 899), call(), worker(), "hung key 0.1"),
+        (hung(Reason.HUNG_KEY, 900), call(), worker(), "retry 1"),
     ],
     "outages": [
-        ([OK, FAILED], down(1), worker(), "retry 1"),
-        ([FAILED], down(1), worker(QUEUE), "retry 1 in place"),
-        ([FAILED], down(1), worker(max_retries=0), "postponed 0.1"),
-        ([FAILED], down(1, postponements=1), worker(), "postponed 0.2"),
-        ([FAILED], down(4), worker(), "postponed 0.1"),
-        ([OK, NOT_RUN], down(2), worker(QUEUE), "postponed 0.1 in place"),
-        ([NOT_RUN], down(2, in_place=True), worker(STREAM), "postponed 0.1 in place"),
-        ([PERMANENT], down(1), worker(), "dead_lettered"),
-        ([NOT_RUN, group(ValueError())], down(2), worker(), "retry 2"),
-        ([FAILED], down(4), function(), "retry 8"),
-        ([FAILED], down(2, in_place=True), function(STREAM), "retry 2"),
-        ([NO_STORE], down(1), worker(), "postponed 0.1"),
-        ([NO_STORE], Attempt(4), worker(), "dead_lettered"),
-    ],
-    "rolling deploys": [
-        ([ELSEWHERE], Attempt(4), worker(), "postponed 0.1"),
-        ([ELSEWHERE], in_place(1), worker(STREAM), "postponed 0.1 in place"),
-        ([UNKNOWN], Attempt(), worker(keeps_unknown=True), "dead_lettered"),
-        ([NEAR_MISS], Attempt(), worker(), "dead_lettered"),
-    ],
-    "schedules": [
-        ([FAILED], in_place(3), worker(TICKS, has_dlq=False), "retry 4 in place"),
-        ([FAILED], in_place(4), worker(TICKS, has_dlq=False), "logged"),
+        (FAILED, down(1), worker(), "retry 1"),
+        (FAILED, down(1), worker(max_retries=0), "outage 1"),
+        (FAILED, down(1, waits=1), worker(), "outage 1"),
+        (FAILED, down(4), worker(), "outage 1"),
+        (FAILED, down(2, retries_in_place=True), worker(STREAM), "outage 1 in place with its key"),
+        (PERMANENT, down(1), worker(), "give up 1"),
+        (FAILED, down(4), function(), "outage 8"),
+        (FAILED, down(2, retries_in_place=True), function(STREAM), "outage 2 with its key"),
+        (NO_STORE, down(1), worker(), "outage 1"),
+        (NO_STORE, call(4), worker(), "give up 8"),
+        (FAILED, failing(4, since_failure=1.9), worker(), "recheck 0.1 in place with its key"),
+        (FAILED, failing(4, since_failure=2), worker(), "give up 8"),
+        (FAILED, failing(4, since_failure=1, seconds_left=4), function(), "give up 8"),
+        (FAILED, failing(4, may_reveal_outage=False), worker(), "give up 8"),
+        (PERMANENT, failing(1), worker(), "give up 1"),
     ],
 }
 
 
 @pytest.mark.parametrize(
-    ("results", "attempt", "rules", "expected"),
+    ("result", "facts", "rules", "expected"),
     [
         pytest.param(*row, id=f"{rule}-{number}")
         for rule, rows in TABLE.items()
         for number, row in enumerate(rows)
     ],
 )
-def test_the_decision(results, attempt, rules, expected):
-    decision = decide(results, attempt, rules)
-    words = [decision.outcome, decision.delay and f"{decision.delay:g}"]
-    assert " ".join(filter(None, words)) + " in place" * decision.is_in_place == expected
-    assert decide(results[::-1], attempt, rules) == decision
+def test_the_decision(result, facts, rules, expected):
+    it = decide(result, facts, rules)
+    words = [it.reason or it.step, it.delay and f"{it.delay:g}"]
+    words += [it.is_in_place and "in place", it.keeps_key and "with its key"]
+    assert " ".join(filter(None, words)) == expected
+
+
+@pytest.mark.parametrize(
+    ("rules", "names_a_type", "expected"),
+    [
+        (worker(), False, "dead_lettered"),
+        (function(has_dlq=False), True, "retry"),
+        (worker(MEMORY, has_dlq=False), True, "logged"),
+        (worker(TICKS, has_dlq=False), True, "logged"),
+        (function(DIRECT), True, "dead_lettered"),
+        (function(DIRECT), False, "retry"),
+    ],
+)
+def test_what_becomes_of_a_message_whose_calls_gave_up(rules, names_a_type, expected):
+    assert last_outcome(names_a_type, rules) == expected
+
+
+@pytest.mark.parametrize(
+    ("rules", "is_in_place", "is_plain_retry", "has_unsent", "expected"),
+    [
+        (worker(), False, False, False, True),
+        (worker(), True, True, False, False),
+        (worker(), False, True, True, False),
+        (worker(QUEUE), False, True, False, True),
+        (worker(QUEUE), False, False, False, False),
+        (function(), False, False, True, True),
+        (function(), True, True, False, False),
+    ],
+)
+def test_where_a_message_waits(rules, is_in_place, is_plain_retry, has_unsent, expected):
+    waits = [Decision(Step.WAIT), Decision(Step.WAIT, is_in_place=is_in_place)]
+    assert goes_back(waits, is_plain_retry, has_unsent, rules) is expected
 
 
 @pytest.mark.parametrize(
     ("rules", "count", "is_behind_another", "expected"),
     [
-        (worker(), 3, True, Attempt(3)),
-        (worker(STREAM), 1, False, in_place(1)),
-        (function(STREAM), 1, False, in_place(1)),
-        (function(STREAM, has_dlq=False), 1, False, Attempt(1)),
-        (function(FIFO), 3, False, Attempt(3)),
-        (function(FIFO), 1, True, Attempt(1)),
-        (function(FIFO), 3, True, in_place(1)),
-        (function(FIFO, has_dlq=False), 3, True, Attempt(3)),
+        (worker(), 3, True, (3, False)),
+        (worker(STREAM), 1, False, (1, True)),
+        (function(STREAM), 1, False, (1, True)),
+        (function(STREAM, has_dlq=False), 1, False, (1, False)),
+        (function(FIFO), 3, False, (3, False)),
+        (function(FIFO), 1, True, (1, False)),
+        (function(FIFO), 3, True, (1, True)),
+        (function(FIFO, has_dlq=False), 3, True, (3, False)),
     ],
 )
 def test_who_counts_attempts(rules, count, is_behind_another, expected):
@@ -197,14 +251,8 @@ def test_who_counts_attempts(rules, count, is_behind_another, expected):
 
 def test_a_suspect_is_retried_in_place_where_deliveries_are_counted():
     suspect = Delivery(b"", "id", crashes=2)
-    assert first_attempt(suspect, False, worker(QUEUE)).in_place
-    assert not first_attempt(suspect, False, worker()).in_place
-
-
-@pytest.mark.parametrize(("attempt", "postponements"), [(2, 7), (3, 0)])
-def test_progress_counts_only_for_its_own_attempt(attempt, postponements):
-    delivery = Delivery(b"", "id", attempt=attempt, progress=Progress(2, 7))
-    assert first_attempt(delivery, False, worker()).postponements == postponements
+    assert first_attempt(suspect, False, worker(QUEUE)) == (1, True)
+    assert first_attempt(suspect, False, worker()) == (1, False)
 
 
 @pytest.mark.parametrize(

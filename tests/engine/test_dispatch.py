@@ -97,7 +97,7 @@ def test_whatever_a_handler_raises_is_its_own_failure(error, has_sibling, is_asy
     result = deliver(app, order("bad"), order("good"))
     assert sorted(result.outcomes) == ["acked", "dead_lettered", "retry"]
     assert result.dead_letters[0].handlers == ("odd",)
-    assert not has_sibling or app.handled.count("bad") == 2
+    assert not has_sibling or app.handled.count("bad") == 1
 
 
 @pytest.mark.parametrize("waits", [True, False])
@@ -224,7 +224,8 @@ def test_only_a_successful_handlers_events_are_emitted_and_their_ids_are_stable(
             ctx.emit(Shipped(order="from b"))
             raise ValueError
 
-    emitted = deliver(app, order("x", fails=1)).emitted + deliver(app, order("y")).emitted
+    events = order("x", fails=1), order("x", fails=1), order("y")
+    emitted = [each for event in events for each in deliver(app, event).emitted]
     assert [event.order for event in emitted] == ["x", "x", "named"] * 2 + ["y", "y", "named"]
     ids = [event.event_id for event in emitted]
     assert ids[:3] == ids[3:6]
@@ -323,7 +324,7 @@ async def test_an_ordering_key_that_raises_fails_only_its_event():
 
 def test_async_handlers_are_reported_in_the_order_of_their_events(monkeypatch):
     # On a busy machine, a pause for the event loop could fall between any two of them.
-    monkeypatch.setattr("eventsource_fn.engine.lanes._LONGEST_BURST", 3600)
+    monkeypatch.setattr("eventsource_fn.engine.bursts._LONGEST_BURST", 3600)
     app = App("orders")
 
     @app.handler

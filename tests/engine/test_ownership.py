@@ -161,7 +161,7 @@ async def test_a_fault_of_our_own_ends_the_run_and_loses_nothing(monkeypatch, wh
     bus = EmulatedBus("redis")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         if where == "decide":
-            patch.setattr("eventsource_fn.engine.lifecycle.decide", broken)
+            patch.setattr("eventsource_fn.engine.engine.decide", broken)
         else:
             patch.setattr(
                 *((Log, "attempt") if where == "observer" else (bus.emulation, "ack")), broken

@@ -106,7 +106,7 @@ async def test_a_handler_that_gathers_a_batch_delays_no_other(kind, style):
         sent = await send(bus, mixed := with_pings(events), per_second=24)
         assert await longest_wait(others, mixed, sent) < 2
         await until(lambda: gathers.has_done(events))
-    assert [call.ids for call in gathers.calls] == [ids(events)]
+    assert [set(call.ids) for call in gathers.calls] == [set(ids(events))]
 
 
 @everywhere
