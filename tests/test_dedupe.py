@@ -127,10 +127,11 @@ async def test_a_timed_out_thread_keeps_its_claim_until_it_returns():
         runs.append(event.event_id)
         release.wait(20)
 
-    for expected in ("TimeoutError", "ClaimedElsewhereError"):
+    for expected in ("did not finish", "has not returned"):
         with pytest.raises(HandlerDispatchError, match=expected):
             await app.dispatch(order("e"))
     release.set()
+    await asyncio.sleep(0.3)
     await app.dispatch(order("e"))
     assert len(runs) == 2
 
@@ -157,12 +158,15 @@ async def test_a_store_outage_is_a_retry(redis_server):
     assert (log.outcomes(), app.receipts) == (["retry", "dead_lettered"], [])
 
 
-async def test_with_no_store_only_an_emulation_starts(redis_server):
+async def test_with_no_store_only_an_emulation_or_a_worker_on_redis_starts(redis_server):
     app = with_receipts(App("orders"))
     with pytest.raises(ConfigurationError, match="EVENTSOURCE_FN_DEDUPE_STORE"):
-        await Bus("redis", redis_server.url).run(app)
+        await Bus("kafka", "kafka://127.0.0.1:1").run(app)
     with pytest.raises(ConfigurationError, match="EVENTSOURCE_FN_DEDUPE_STORE"):
         await asyncio.to_thread(lambda_handler(app), sqs_event(order("e")), lambda_context())
+    for _ in range(2):
+        await Bus("redis", redis_server.url).run(app, order(app.name + redis_server.url))
+    assert len(app.receipts) == 1
 
 
 async def test_two_workers_racing_on_duplicates_run_each_event_once(redis_server, tmp_path):

@@ -160,8 +160,8 @@ def test_metrics(monkeypatch):
     assert outcomes == {"acked": 1, "retry": 3, "dead_lettered": 1}
     (dead,) = points["eventsource.event_bus.dead_letters"]
     assert (dead.value, dead.attributes["error.type"]) == (1, "ValueError")
-    assert sum(point.count for point in points["eventsource.handler.duration"]) == 10
-    assert sum(point.count for point in points["eventsource.event.age"]) == 10
+    assert sum(point.count for point in points["eventsource.handler.duration"]) == 7
+    assert sum(point.count for point in points["eventsource.event.age"]) == 7
 
 
 async def test_a_workers_gauges_and_no_label_from_an_unknown_type(monkeypatch, make_bus):

@@ -34,6 +34,8 @@ ABSENT = Handler(
     concurrency=256,
 )
 
+Line = tuple[object, Hashable]  # a lane and a key
+
 _NO_DECISION = Decision(Step.WAIT)
 
 
@@ -52,7 +54,7 @@ BLOCKED, READY, RUNNING, WAITING, STOPPED, GAVE_UP = State
 class Turn(msgspec.Struct, eq=False):
     """An event's place in the line of its key, in one lane."""
 
-    line: Hashable  # the lane and the key
+    line: Line
     message: Message
     calls: list[Call] = []  # those that have not succeeded
     is_in_line: bool = False

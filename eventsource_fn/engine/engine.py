@@ -13,9 +13,9 @@ from ..app.lifespan import Lifespan
 from ..app.manifest import Manifest
 from ..app.signatures import Function
 from ..codec.decoding import Decoder
-from .call import ABSENT, GAVE_UP, READY, RUNNING, STOPPED, WAITING, Call, Turn
+from .call import ABSENT, GAVE_UP, READY, RUNNING, STOPPED, Call, Turn
 from .clock import Clock
-from .decide import Condition, Decision, Facts, Reason, Result, Step, decide, first_attempt, wait
+from .decide import Condition, Decision, Facts, Reason, Result, Step, decide, first_attempt
 from .dedupe import Claims, DedupeStore
 from .execution import Execution
 from .executor import Executor
@@ -99,6 +99,8 @@ class Engine:
             intake.unsettled[delivery] = message
             messages.append(message)
             message.plan()
+            if key is not None:
+                self._line_up(message)
             self._enqueue(message)
         if self.is_stopping:
             self.stop(messages)
@@ -128,33 +130,31 @@ class Engine:
 
     def _enqueue(self, message: Message) -> None:
         scheduler, is_ready = self.scheduler, bool(message.calls)
-        if message.key is not None:
-            self._line_up(message)
         if self.settler.unsent:
             self.settler.restore_unsent(message)
+        if message.earlier.calls:
+            self._waits.restore(message)
         for call in message.calls:
-            if call.due and (delay := call.due - self._clock.now()) > 0:
-                rules = message.intake.rules
-                call.state = WAITING
-                call.decision = wait(Reason.RETRY, delay, message.retries_in_place, rules)
-            elif call.state is READY:
+            if call.state is READY:
                 scheduler.enqueue(call)
-            is_ready = is_ready and call.state is READY
+            is_ready = is_ready and call.is_active
         if not is_ready:
             self._waits.set_timer(message)
             self.settler.review(message)
-            for turn in message.turns:
-                scheduler.release_key(turn)
+            self._release_keys(message)
 
     def _line_up(self, message: Message) -> None:
         keys, rules = self.scheduler.keys, message.intake.rules
         turns: dict[tuple[int, str | None], Turn] = {}
         for call in message.calls:
-            if (place := (call.place, call.handler.lane)) not in turns:
-                turns[place] = Turn((call.handler.lane, message.key), message)
-                keys.join(turns[place])
-            call.turn = turns[place]
-            call.turn.calls.append(call)
+            # With no handler to run, it need not wait for its turn. But it keeps a place in every
+            # lane, since the handler that its event turns out to have may be in any.
+            for lane in self._lanes if call.handler is ABSENT else (call.handler.lane,):
+                if (place := (call.place, lane)) not in turns:
+                    turns[place] = Turn((lane, message.key), message)
+                    keys.join(turns[place])
+                turns[place].calls.append(call)
+                call.turn = None if call.handler is ABSENT else turns[place]
         message.turns = tuple(turns.values())
         # Lanes and batches let a message finish before an earlier one of its key. If only that
         # one were delivered again, with no progress, it would write old state over new.
@@ -257,8 +257,9 @@ class Engine:
     def _succeed(self, call: Call) -> None:
         message, call.execution = call.message, None
         del message.calls[call]
-        if call.turn:
-            call.turn.calls.remove(call)
+        for turn in (call.turn,) if call.turn else message.turns:
+            if call in turn.calls:
+                turn.calls.remove(call)
         if call.unsent:
             call.unsent.detach(call)
         if call.attempt > message.attempt:
@@ -269,18 +270,41 @@ class Engine:
     def _after(self, call: Call) -> None:
         self.settler.review(message := call.message)
         # A message that has nothing left but its dead letter keeps its key until that is confirmed.
-        if call.turn and not message.writing:
-            self.scheduler.release_key(call.turn)
+        if message.turns and not message.writing:
+            if call.turn:
+                self.scheduler.release_key(call.turn)
+            else:
+                self._release_keys(message)
+
+    def _release_keys(self, message: Message) -> None:
+        for turn in () if message.writing else message.turns:
+            self.scheduler.release_key(turn)
 
     def _wake(self, message: Message, calls: list[Call]) -> None:
         rechecked = [call for call in calls if call.decision.reason is Reason.RECHECK]
         if message.failed and len(rechecked) < len(calls):
             self.settler.report_wait(message)  # A sibling has kept it from its verdict so far.
+        if message.could_not_be_read and message.read_again():
+            return self._plan_again(message)
         for call in calls:
             if call not in rechecked:
                 self.scheduler.enqueue(call)
         for call in rechecked:
             self._apply(call, decide(call.result, self._facts_of(call, 1), message.intake.rules))
+
+    def _plan_again(self, message: Message) -> None:
+        """Its new calls take the places that it has kept in its key's lines."""
+        message.calls.clear()
+        message.plan()
+        for turn in message.turns:
+            lane = turn.line[0]
+            turn.calls = [
+                it for it in message.calls if it.handler is ABSENT or it.handler.lane == lane
+            ]
+            for call in turn.calls:
+                call.turn = None if call.handler is ABSENT else turn
+        self._enqueue(message)
+        self._release_keys(message)
 
     def _cut_off(self, execution: Execution) -> None:
         execution.log_cut_off()

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping
 import msgspec
 from msgspec.structs import replace
 
-from ..app.errors import NO_HANDLER, Failure
+from ..app.errors import NO_HANDLER, Failure, is_permanent
 from ..app.events import Event
 from ..codec.decoding import Decoded, Decoder
 from .call import ABSENT, GAVE_UP, RUNNING, STOPPED, WAITING, Call, Turn
@@ -123,9 +123,22 @@ class Message(msgspec.Struct, eq=False):
     def event_for_run(self, call: Call) -> Decoded:
         """A run that has failed may have changed a list or a dict of it, so it is read afresh."""
         if call.place in self.stale_places:
-            self.events, _ = read(self.delivery, self.decoder, self.intake.rules)
+            events, _ = read(self.delivery, self.decoder, self.intake.rules)
             self.stale_places = frozenset()
+            if _shape_of(events) == _shape_of(self.events):  # A user's decoder may fail this time.
+                self.events = events
         return self.events[call.place]
+
+    @property
+    def could_not_be_read(self) -> bool:
+        """For a reason that may pass, as when a user's decoder could not reach its registry."""
+        error = self.events[0].error
+        return len(self.calls) == 1 and error is not None and not is_permanent(error)
+
+    def read_again(self) -> bool:
+        """Whether that reason has passed."""
+        self.events, _ = read(self.delivery, self.decoder, self.intake.rules)
+        return not self.could_not_be_read
 
     def traced(self, attempt: int) -> Trace:
         if self.trace is None:
@@ -216,6 +229,10 @@ class Message(msgspec.Struct, eq=False):
         ]
         everything = dict.fromkeys((*self.earlier.succeeded, *planned))
         return tuple([each for each in everything if each not in others])
+
+
+def _shape_of(events: list[Decoded]) -> list[tuple[str, bool]]:
+    return [(event.event_type, event.error is None) for event in events]
 
 
 def _failures_of(calls: list[Call]) -> list[Failure]:

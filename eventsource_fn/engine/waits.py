@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from .call import Call
+from .call import READY, WAITING, Call
 from .clock import Clock
+from .decide import Reason, wait
 from .message import Message
 from .tasks import Tasks
 
@@ -20,6 +21,14 @@ class Waits:
         self, tasks: Tasks, clock: Clock, wake: Callable[[Message, list[Call]], None]
     ) -> None:
         self._tasks, self._clock, self._wake = tasks, clock, wake
+
+    def restore(self, message: Message) -> None:
+        """Go on with the waits of its last delivery. Those that end together still do."""
+        now, calls = self._clock.now(), [it for it in message.calls if it.due and it.state is READY]
+        for call in calls if any(call.due > now for call in calls) else ():
+            delay, rules = max(call.due - now, 0), message.intake.rules
+            call.state = WAITING
+            call.decision = wait(Reason.RETRY, delay, message.retries_in_place, rules)
 
     def set_timer(self, message: Message) -> None:
         self.cancel(message)

@@ -151,7 +151,9 @@ async def test_a_type_is_skipped_again_once_its_last_worker_has_left(bus, handle
         async with bus.worker(new, *(Shipped(order=str(n)) for n in range(30)), grace=0):
             await asyncio.sleep(1)
             assert log.outcomes() == []
-        await until(lambda: log.outcomes() == ["skipped"] * 30)
+        await asyncio.sleep(0.5)  # An answer about a type is kept for a moment.
+        await bus.publish(Shipped(event_id="later", order="later"))
+        await until(lambda: log.outcomes("later") == ["skipped"])
 
 
 @on("redis", "rabbitmq")

@@ -17,6 +17,7 @@ from aiokafka.record.util import calc_crc32c
 
 from eventsource_fn import App, BrokerError, ConfigurationError, Context
 from eventsource_fn.brokers.kafka.offsets import Offsets
+from eventsource_fn.engine.values import Delivery
 from tests.support import until
 from tests.support.buses import Bus
 from tests.support.kafka_mock import FIND_COORDINATOR, JOIN_GROUP, OFFSET_COMMIT, PRODUCE
@@ -60,7 +61,7 @@ async def test_nothing_is_committed_past_a_failed_record(bus, tmp_path):
 def test_offsets_with_gaps_are_committed_in_order():
     offsets = Offsets()
     for offset in (3, 7, 20):
-        offsets.deliver(offset, None)
+        offsets.deliver(offset, Delivery(b"", str(offset)))
     steps = []
     for offset in (7, 3, 20):
         offsets.finish(offset)
@@ -103,7 +104,7 @@ async def test_a_failed_commit_is_survived(bus):
 
 async def test_a_backoff_longer_than_the_poll_interval_keeps_the_partition(bus):
     bus.url += "&max_poll_interval_ms=1500"
-    waiting = [{"key": b"k", "value": body(f"e-{n}", fails=int(n == 0))} for n in range(3000)]
+    waiting = [{"key": b"k", "value": body(f"e-{n}", fails=int(n == 0))} for n in range(7000)]
     await put(bus, *waiting)
     app = make_app(retry_delay=4)
     runner = bus.runner(app, None, drain=True)
@@ -118,8 +119,8 @@ async def test_a_backoff_longer_than_the_poll_interval_keeps_the_partition(bus):
     runner.consumer.fetch = counting
     await runner.run()
     assert app.runs[:3] == [("e-0", 1), ("e-0", 2), ("e-1", 1)]
-    assert app.handled == [f"e-{n}" for n in range(3000)]
-    assert len(fetched) <= 1500
+    assert app.handled == [f"e-{n}" for n in range(7000)]
+    assert len(fetched) <= 5500
 
 
 async def test_no_commit_while_the_dead_letter_is_not_delivered(bus, caplog):

@@ -83,7 +83,7 @@ async def test_a_deleted_delay_queue_or_dlq_fails_the_write_and_is_made_again(bu
         await bus.publish(order("e", fails=9), order("e", fails=9))
         await until(lambda: log.outcomes().count("dead_lettered") == 2)
     assert len(await bus.dead_letters()) == 2
-    assert "the retry of e was not written" in caplog.text
+    assert ".retry.50ms does not exist" in caplog.text
     assert "the dead letter of e was not written" in caplog.text
 
 

@@ -205,15 +205,15 @@ async def test_a_source_cannot_be_the_dlq(bus):
 async def test_a_sweep_that_fails_on_one_stream_strands_nothing_of_another(bus):
     app, other = make_app(), f"{bus.prefix}-other"
     runner = bus.runner(app, None, drain=True, source=(bus.stream, other), pending_idle_ms=500)
-    reclaim = runner.consumer._reclaim
+    reclaim = runner.consumer._search
 
     async def then_delete_the_other(*arguments):
         found = await reclaim(*arguments)
-        if found[0] and not app.is_mended:
+        if found and not app.is_mended:
             app.is_mended = bus.redis.delete(other)
         return found
 
-    runner.consumer._reclaim = then_delete_the_other
+    runner.consumer._search = then_delete_the_other
     await bus.publish(order("e", fails=1))
     await runner.run()
     assert app.handled == ["e"]

@@ -34,7 +34,7 @@ def jobs(*events):
             ["x-retry-count=3", "x-dlq-error-type=HandlerDispatchError", "events.orders.dlq"],
         ),
         ("kafka", ["not committed; its key waits 4 s", "events.stream.dlq"]),
-        ("sqs", ["not deleted; visible again in 4 s", "orders-dlq"]),
+        ("sqs", ["not deleted; stays in hand for 4 s", "orders-dlq"]),
         ("memory", ["swallowed"]),
     ],
 )

@@ -122,8 +122,8 @@ async def test_graceful_restarts_repeat_nothing_that_has_succeeded(
     await bus.join()
     await bus.publish(*events)
     for _ in range(3):
+        slow.calls.clear()
         async with working(bus, app, grace=0.1, **options):
-            slow.calls.clear()
             await at_most(10, lambda: slow.calls and have_done(emails, events))
             await asyncio.sleep(0.1)
     slow.takes, flaky.error = 0, None

@@ -51,7 +51,7 @@ class Outflow:
 
     async def flush(self) -> None:
         await self._ack()
-        while self._writes:
+        if self._writes:
             await asyncio.wait(self._writes.values())
 
     async def mark_alone(self, delivery: Delivery, is_alone: bool) -> None:
@@ -67,7 +67,7 @@ class Outflow:
             try:
                 if batch:
                     await self._link.until_it_works(lambda: self._link.consumer.settle(batch))
-            except asyncio.CancelledError:
+            except BaseException:
                 self._acks = batch + self._acks
                 raise
             self.unacked -= len(batch)
@@ -81,9 +81,17 @@ class Outflow:
         self._writes[verdict.delivery] = self._service.tasks.start(self._write(verdict, earlier))
 
     async def _write(self, verdict: Verdict, earlier: Task | None) -> None:
+        try:
+            if earlier:
+                await asyncio.wait([earlier])
+            await self._keep_progress(verdict)
+        finally:
+            if self._writes[verdict.delivery] is asyncio.current_task():
+                del self._writes[verdict.delivery]
+            self._on_settled([] if verdict.is_in_place else [verdict.delivery])
+
+    async def _keep_progress(self, verdict: Verdict) -> None:
         consumer, delivery, progress = self._link.consumer, verdict.delivery, verdict.progress
-        if earlier:
-            await asyncio.wait([earlier])
         is_with_message = consumer.keeps_progress_of(verdict)
         if (store := self._service.progress) and self.intake:
             # First, so that the next worker to get the message finds it.
@@ -93,6 +101,3 @@ class Outflow:
                 await store.keep(self.intake, delivery, progress)
         if progress and (is_with_message or verdict.goes_back):
             await self._link.until_it_works(lambda: consumer.settle([verdict]))
-        if self._writes[delivery] is asyncio.current_task():
-            del self._writes[delivery]
-        self._on_settled([] if verdict.is_in_place else [delivery])
