@@ -26,12 +26,13 @@ class Bursts:
             self._loop.call_soon(self._end)
         return now > self._ends
 
-    async def next(self) -> None:
-        """For a task that was created within a burst, but gets to run only after it."""
+    async def next(self) -> float:
+        """For a task that gets to run only after its burst. Returns the time of its turn."""
         self.late_tasks += 1
         try:
-            while self.is_over(time.monotonic()):
+            while self.is_over(now := time.monotonic()):
                 await asyncio.sleep(0)
+            return now
         finally:
             self.late_tasks -= 1
             self._on_caught_up()

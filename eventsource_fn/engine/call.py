@@ -111,8 +111,9 @@ class Call(msgspec.Struct, eq=False):
     @property
     def is_active(self) -> bool:
         """Whether it is running, or will without a timer."""
-        is_undecided = self.state is WAITING and self.decision.reason is Reason.RECHECK
-        return is_undecided or self.state in (BLOCKED, READY, RUNNING)
+        if self.state is WAITING:
+            return self.decision.reason is Reason.RECHECK
+        return self.state is not STOPPED and self.state is not GAVE_UP
 
     @property
     def is_retry(self) -> bool:
@@ -134,7 +135,7 @@ class Call(msgspec.Struct, eq=False):
             return
         message.attempt = max(message.attempt, self.attempt)
         message.failed += (self,)
-        message.note_change()
+        message.has_changed, message.has_news, message.is_saved = True, True, False
         # It has run and the process is alive, so it is no longer a suspect. But attempts in place
         # start from 1 after a crash, and one that is fatal only on a later one must stay alone.
         if not self.result.obstacle and not (decision.is_in_place and decision.is_retry):

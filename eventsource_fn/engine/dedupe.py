@@ -51,19 +51,22 @@ class Claims:
     """The claims that a service holds. One task renews them all, since a task each is slow."""
 
     def __init__(self, manifest: Manifest, store: DedupeStore, tasks: Tasks) -> None:
+        from ..codec.fingerprints import fingerprint_of  # Only apps with `dedupe` need it.
+
         self.manifest, self.store, self.tasks = manifest, store, tasks
+        self._fingerprint_of = fingerprint_of
         self._renewed_at: dict[Claim, float] = {}
         self._renewer: Task | None = None
 
     def claim_for(self, handler: Handler, decoded: Decoded) -> Claim:
         """It has yet to be taken."""
-        from ..codec.fingerprints import fingerprint_of
-
         owner = self.manifest.name, handler.name
         if not callable(handler.dedupe):
             assert decoded.event
             key = derived_id(*owner, decoded.id_scope, decoded.event_id)
-            return Claim(self, key, decoded.event_id, fingerprint_of(decoded.event, decoded.body))
+            return Claim(
+                self, key, decoded.event_id, self._fingerprint_of(decoded.event, decoded.body)
+            )
         own = handler.dedupe(decoded.event_for(handler))
         if own is None or own == "" or inspect.isawaitable(own):
             # Taken as a key, it would make every such event a duplicate of the first.
@@ -108,6 +111,7 @@ class Claim:
             raise
         if status is Status.CLAIMED:
             self._claims.keep(self)
+            return status
         if isinstance(status, str) and not _is_same(status, self._fingerprint or status):
             raise ReusedIdError(
                 f"another event with the id {one_line(self._event_id)} has been handled, with "

@@ -13,7 +13,7 @@ from ..app.lifespan import Lifespan
 from ..app.manifest import Manifest
 from ..app.signatures import Function
 from ..codec.decoding import Decoder
-from .call import ABSENT, GAVE_UP, READY, RUNNING, STOPPED, Call, Turn
+from .call import ABSENT, GAVE_UP, READY, RUNNING, STOPPED, WAITING, Call, Turn
 from .clock import Clock
 from .decide import Condition, Decision, Facts, Reason, Result, Step, decide, first_attempt
 from .dedupe import Claims, DedupeStore
@@ -42,7 +42,7 @@ class Engine:
         end, they are waited for only briefly, and only while other handlers have work.
         """
         self._tasks, self._clock, self._hang_limit = tasks, clock, hang_limit
-        self.scheduler = Scheduler(tasks, lambda it: self._executor.execute(it), self._on_no_room)
+        self.scheduler = Scheduler(tasks, self._on_no_room)
         self.watchdog = Watchdog(
             tasks, lambda *ended: self._executor.end(*ended), self.scheduler.count_hung
         )
@@ -81,9 +81,12 @@ class Engine:
                 queues[handler.name] = HandlerQueue(handler, slots, self._threads, has_rates)
             queues[handler.name].handler = handler
         chains = chains_of(manifest, states, overrides, self.watchdog)
-        claims = Claims(manifest, store, self._tasks) if store else None
+        claims = (
+            Claims(manifest, store, self._tasks) if store and manifest.dedupe_handlers else None
+        )
         parts = self.scheduler, self.watchdog, self._tasks, self._conclude
         self._executor = Executor(manifest.name, chains, claims, *parts)
+        self.scheduler.execute = self._executor.execute
         self._decoder, self.is_stopping = decoder, False
         self._lanes = {handler.lane for handler in handlers} | {None}
         self._may_overtake = len(self._lanes) > 1 or any(handler.batch for handler in handlers)
@@ -129,15 +132,17 @@ class Engine:
         return any(self.scheduler.keys.is_taken((lane, key)) for lane in self._lanes)
 
     def _enqueue(self, message: Message) -> None:
-        scheduler, is_ready = self.scheduler, bool(message.calls)
+        enqueue = self.scheduler.enqueue if message.turns else self.scheduler.make_ready
+        is_ready = bool(message.calls)
         if self.settler.unsent:
             self.settler.restore_unsent(message)
         if message.earlier.calls:
             self._waits.restore(message)
         for call in message.calls:
             if call.state is READY:
-                scheduler.enqueue(call)
-            is_ready = is_ready and call.is_active
+                enqueue(call)
+            if call.state is WAITING or call.state is GAVE_UP:
+                is_ready = False
         if not is_ready:
             self._waits.set_timer(message)
             self.settler.review(message)
@@ -170,9 +175,7 @@ class Engine:
             if result.emitted:
                 calls[0].message.emitted += tuple([each.event for each in result.emitted])
             for call in calls:
-                if result.was_deduped:
-                    call.message.deduped += (call.name,)
-                self._succeed(call)
+                self._succeed(call, result.was_deduped)
             return
         size = 1 if result.obstacle else len(calls)
         for call in calls:
@@ -248,36 +251,34 @@ class Engine:
             self.scheduler.enqueue(call)
         elif call.due < message.wakes_at:
             self._waits.set_timer(message)
-        self._after(call)
+        self.settler.review(message)
+        self._release_keys(message, call.turn)
         # The record of a dead letter has the traceback, so those are trimmed when it is written.
         is_kept = message.writing or decision.reason is Reason.RECHECK
         if call.result.error is not None and not is_kept:
             message.intake.tracebacks.trim(call.name, call.result.error)
 
-    def _succeed(self, call: Call) -> None:
+    def _succeed(self, call: Call, was_deduped: bool = False) -> None:
         message, call.execution = call.message, None
+        if was_deduped:
+            message.deduped += (call.name,)
         del message.calls[call]
-        for turn in (call.turn,) if call.turn else message.turns:
-            if call in turn.calls:
-                turn.calls.remove(call)
+        if message.turns:
+            for turn in (call.turn,) if call.turn else message.turns:
+                if call in turn.calls:
+                    turn.calls.remove(call)
         if call.unsent:
             call.unsent.detach(call)
         if call.attempt > message.attempt:
             message.attempt = call.attempt
-        message.note_change()
-        self._after(call)
+        message.has_changed, message.has_news, message.is_saved = True, True, False
+        self.settler.review(message)
+        if message.turns:
+            self._release_keys(message, call.turn)
 
-    def _after(self, call: Call) -> None:
-        self.settler.review(message := call.message)
-        # A message that has nothing left but its dead letter keeps its key until that is confirmed.
-        if message.turns and not message.writing:
-            if call.turn:
-                self.scheduler.release_key(call.turn)
-            else:
-                self._release_keys(message)
-
-    def _release_keys(self, message: Message) -> None:
-        for turn in () if message.writing else message.turns:
+    def _release_keys(self, message: Message, only: Turn | None = None) -> None:
+        """One that has nothing left but its dead letter keeps its key until that is confirmed."""
+        for turn in () if message.writing else (only,) if only else message.turns:
             self.scheduler.release_key(turn)
 
     def _wake(self, message: Message, calls: list[Call]) -> None:

@@ -66,14 +66,6 @@ class Execution(msgspec.Struct, eq=False):
         event, began = self.decoded.event, time.time() - (time.monotonic() - self.started)
         return max(began - event.occurred_at.timestamp(), 0) if event else 0
 
-    @property
-    def is_late(self) -> bool:
-        """The deadline has passed, or one of its messages is no longer this worker's."""
-        for call in self.calls:
-            if call.message.delivery.revoked:
-                return True
-        return self.started > self.intake.deadline
-
     def facts(self, app: str) -> CallFacts:
         event, name = self.decoded, self.handler.name
         return app, name, event.event_type, event.event_id, self.attempt, event.headers
@@ -87,7 +79,9 @@ class Execution(msgspec.Struct, eq=False):
         return trace.context if self.handler is ABSENT else trace.dispatch(self.decoded)
 
     def read_events(self) -> None:
-        """For the calls that it has now. A batch's id derives from those of its events."""
+        """Take on the calls that it has now. A batch's id derives from those of its events."""
+        for call in self.calls:
+            call.execution = self
         parts = [call.message.event_for_run(call) for call in self.calls]
         self.decoded = first = parts[0]
         self.delivery = self.calls[0].message.delivery

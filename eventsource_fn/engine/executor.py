@@ -46,27 +46,32 @@ class Executor:
     ) -> None:
         self._app, self._chains, self._claims = app, chains, claims
         self._scheduler, self._watchdog, self._tasks = scheduler, watchdog, tasks
-        self._conclude = conclude
+        self._bursts, self._conclude = scheduler.bursts, conclude
         self._noted_types: set[tuple[str, bool]] = set()
 
     async def execute(self, execution: Execution) -> None:
         """The body of the task that runs one call, or one batch of them."""
         handler, intake, calls = execution.handler, execution.intake, execution.calls
         # A task that starts eagerly is running before anyone has been told of it.
-        execution.task = execution.task or asyncio.current_task()
-        result, span = SUCCESS, None
+        if execution.task is None:
+            execution.task = asyncio.current_task()
+        result, span, is_recorded = SUCCESS, None, False
         try:
             try:
                 # 1. Let the event loop have its turn, if handlers have kept it long enough.
-                execution.started = time.monotonic()
-                if self._scheduler.bursts.is_over(execution.started):
-                    await self._scheduler.bursts.next()
-                    execution.started = time.monotonic()
+                if self._bursts.is_over(now := time.monotonic()):
+                    now = await self._bursts.next()
+                execution.started = now
                 current_call.set(execution.facts(self._app))
                 if intake.telemetry and handler is not ABSENT:
                     span = intake.telemetry.start_handling(handler.name, execution.decoded)
                 # 2. Take the dedupe claims, and leave out the calls that may not run now.
-                if handler.dedupe or self._watchdog.hung or execution.is_late:
+                is_late = (
+                    now > intake.deadline
+                    or execution.delivery.revoked
+                    or (handler.batch and _has_a_revoked(calls))
+                )
+                if is_late or handler.dedupe or self._watchdog.hung:
                     result = await self._admit(execution)
                     calls = execution.calls
                 # 3. Run the handler, unless it has succeeded and only its emits are unconfirmed.
@@ -74,7 +79,8 @@ class Executor:
                     result = await self._without_handler(calls[0])
                 elif calls and not calls[0].unsent:
                     emitted = await self._chains[handler.name](execution)
-                    execution.raise_if_cut_off()
+                    if not execution.calls:  # It was cut off, and has swallowed its cancellation.
+                        raise asyncio.CancelledError
                     if emitted:
                         Unsent(emitted, calls.copy()).attach()
                 # 4. Send what it has emitted.
@@ -82,9 +88,10 @@ class Executor:
                     result = await self._send(execution, unsent)
                 # 5. Record its success, so that a repeat is skipped.
                 if handler.dedupe and result.error is None:
-                    await _all(Claim.record, _take_claims(calls))
+                    is_recorded = True
+                    await _record(calls)
             finally:
-                if handler.dedupe:
+                if handler.dedupe and not is_recorded:
                     await self._release(execution, calls)
         except BaseException as raised:
             result = self._failure(execution, raised)
@@ -100,8 +107,7 @@ class Executor:
     def end(self, execution: Execution, result: Result) -> None:
         """Does nothing if it has been cut off or given up on."""
         measure = execution.intake.outlets.measure
-        is_measured = execution.handler is not ABSENT and result.obstacle is not Reason.STOP
-        if measure and is_measured and execution in self._scheduler.executions:
+        if measure and execution.handler is not ABSENT and execution in self._scheduler.executions:
             measure(execution, result)
         if calls := self._scheduler.finish(execution):
             self._conclude(execution, calls, result)
@@ -113,6 +119,8 @@ class Executor:
             refusals = [await self._refusal_of(execution, calls[0])]
         else:
             refusals = await asyncio.gather(*(self._refusal_of(execution, it) for it in calls))
+        if not any(refusals):
+            return SUCCESS
         refused: dict[Call, Result] = {}
         waiting_lines: set[Hashable] = set()
         for call, refusal in zip(calls, refusals, strict=True):
@@ -122,8 +130,6 @@ class Executor:
                 refused[call] = refusal
                 if call.turn and not refusal.was_deduped:
                     waiting_lines.add(call.turn.line)
-        if not refused:
-            return SUCCESS
         await self._release(execution, list(refused))
         execution.raise_if_cut_off()
         execution.calls = [call for call in calls if call not in refused]
@@ -139,7 +145,7 @@ class Executor:
         message, handler = call.message, call.handler
         if message.delivery.revoked or execution.started > message.intake.deadline:
             return Result(obstacle=Reason.STOP)
-        if handler is not ABSENT and (obstacle := self._watchdog.obstacle_for(call)):
+        if self._watchdog.hung and (obstacle := self._watchdog.obstacle_for(call)):
             return obstacle
         if not (handler.dedupe and self._claims) or call.claim:
             return None
@@ -152,13 +158,13 @@ class Executor:
                 return Result(error, Reason.STORE)
             log_failure(handler.name, error, decoded, call.attempt)
             return Result(error)
-        if status is Status.BUSY:
-            busy = ClaimedElsewhereError("another worker is running this handler for the same key")
-            return Result(busy, Reason.CLAIM)
+        if status is Status.CLAIMED:
+            call.claim = claim
+            return None
         if status is Status.DONE:
             return Result(was_deduped=True)
-        call.claim = claim
-        return None
+        busy = ClaimedElsewhereError("another worker is running this handler for the same key")
+        return Result(busy, Reason.CLAIM)
 
     async def _send(self, execution: Execution, unsent: Unsent) -> Result:
         emitted, publish = unsent.emitted, execution.intake.outlets.publish
@@ -175,9 +181,9 @@ class Executor:
         claims = _take_claims([call for call in calls if not call.unsent])
         if claims and (thread := execution.thread) and not thread.has_returned:
             # It may be in the middle of the side effect, so it keeps them.
-            thread.on_return += (lambda: self._tasks.start(_all(Claim.release, claims)),)
-        else:
-            await _all(Claim.release, claims)
+            thread.on_return += (lambda: self._tasks.start(_release_all(claims)),)
+        elif claims:
+            await _release_all(claims)
 
     async def _without_handler(self, call: Call) -> Result:
         """During a rolling deploy, another worker may have the handler that this one lacks."""
@@ -219,6 +225,16 @@ class Executor:
         return Result(execution.failed(raised))
 
 
+def _has_a_revoked(calls: list[Call]) -> bool:
+    return any(call.message.delivery.revoked for call in calls)
+
+
+def _record(calls: list[Call]) -> Awaitable[object]:
+    claims = _take_claims(calls)
+    # One is the usual case, and `gather` would only slow it.
+    return claims[0].record() if len(claims) == 1 else asyncio.gather(*map(Claim.record, claims))
+
+
 def _take_claims(calls: list[Call]) -> list[Claim]:
     claims = [call.claim for call in calls if call.claim]
     for call in calls:
@@ -226,8 +242,5 @@ def _take_claims(calls: list[Call]) -> list[Claim]:
     return claims
 
 
-async def _all(step: Callable[[Claim], Awaitable[None]], claims: list[Claim]) -> None:
-    if len(claims) == 1:  # That is the usual case, and `gather` would only slow it.
-        await step(claims[0])
-    elif claims:
-        await asyncio.gather(*map(step, claims))
+async def _release_all(claims: list[Claim]) -> None:
+    await asyncio.gather(*map(Claim.release, claims))

@@ -57,7 +57,8 @@ class Isolation:
             await mark_alone(delivery, True)
         if call in self.suspects:
             del self.suspects[call]
-            scheduler.start(scheduler.queues[call.handler.name], [call], time.monotonic())
+            scheduler.queues[call.handler.name].occupy([call], now := time.monotonic())
+            scheduler.start([[call]], now)
             await self._have_ended(set(scheduler.executions), None)
         if mark_alone:
             await mark_alone(delivery, False)
@@ -65,7 +66,7 @@ class Isolation:
     def _has_room(self, call: Call) -> bool:
         """Or will have, once the running calls have ended."""
         queue = self._scheduler.queues[call.handler.name]
-        return bool(queue.running or queue.has_slot()) and queue.is_within_rate(time.monotonic())
+        return bool(queue.running or queue.free_slots()) and queue.is_within_rate(time.monotonic())
 
     def _pause(self, is_pausing: bool) -> None:
         self.is_pausing = is_pausing

@@ -147,7 +147,7 @@ class Message(msgspec.Struct, eq=False):
 
     @property
     def has_handlers(self) -> bool:
-        return bool(self.events[0].handlers) or any(event.handlers for event in self.events)
+        return any(event.handlers for event in self.events)
 
     @property
     def is_running(self) -> bool:
@@ -171,9 +171,18 @@ class Message(msgspec.Struct, eq=False):
 
     def verdict_of(self, outcome: Outcome) -> Verdict:
         """Of several events, it names the first that failed."""
-        first, news = self.events[0], (self.emitted, self.deduped, self.done_before)
-        facts = first.event_type, first.event_id, self.attempt, first.handlers
-        verdict = Verdict(outcome, self.delivery, *facts, *news)
+        first = self.events[0]
+        verdict = Verdict(
+            outcome,
+            self.delivery,
+            first.event_type,
+            first.event_id,
+            self.attempt,
+            first.handlers,
+            self.emitted,
+            self.deduped,
+            self.done_before,
+        )
         if not self.calls:
             return verdict
         failed = sorted(
@@ -191,9 +200,6 @@ class Message(msgspec.Struct, eq=False):
             cause = Cause.of(verdict.failures, attempts, verdict.event_id, verdict.event_type)
             verdict.cause = replace(cause, progress=self._progress_for_replay())
         return verdict
-
-    def note_change(self) -> None:
-        self.has_changed, self.is_saved, self.has_news = True, False, True
 
     def clear_news(self) -> None:
         self.has_news, self.failed, self.emitted, self.deduped = False, (), (), ()

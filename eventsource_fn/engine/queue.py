@@ -11,7 +11,7 @@ from itertools import islice
 from operator import attrgetter
 
 from ..app.handlers import Handler
-from .call import RUNNING, Call
+from .call import READY, RUNNING, Call
 from .health import Health
 from .keys import with_followers
 
@@ -49,7 +49,6 @@ class HandlerQueue:
         self.no_room_since = 0.0  # because of those; 0 if it has room
         self.busy_since = 0.0  # since when calls have been ready, on time.monotonic()
         self.finished = 0.0  # since then
-        self.is_due = False  # the scheduler is about to look at it
         self.next_start = math.inf  # when a rate or a batch's wait lets the next run start
         self._threads = threads if handler.uses_a_thread else None
         self._rate = handler.rate if has_rate else None
@@ -66,13 +65,15 @@ class HandlerQueue:
         self.ready.pop(call, None)
         self.awaiting_probe.pop(call, None)
 
-    def has_slot(self) -> bool:
+    def free_slots(self) -> int:
         """A hung run gives up its slot, but only so many may pile up."""
-        if self.running >= self.slots or (self.hung and self.hung >= max(2 * self.slots, 8)):
-            return False
-        if (threads := self._threads) is None or threads.in_use < threads.shared:
-            return True
-        return self.running + self.hung < max(threads.own, self.handler.concurrency or 0)
+        if self.hung and self.hung >= max(2 * self.slots, 8):
+            return 0
+        free = self.slots - self.running
+        if threads := self._threads:
+            own = max(threads.own, self.handler.concurrency or 0) - self.running - self.hung
+            free = min(free, max(own, threads.shared - threads.in_use))
+        return max(free, 0)
 
     def is_within_rate(self, now: float) -> bool:
         if self._rate is None or len(self._starts) < self._rate[0]:
@@ -80,21 +81,32 @@ class HandlerQueue:
         self.next_start = self._starts[0] + self._rate[1]
         return self.next_start <= now
 
-    def take(self, now: float) -> list[Call] | None:
-        """The calls of its next run, if one may start."""
-        self.next_start = math.inf
-        if not self.ready or not self.has_slot():
-            return None
-        first = next(iter(self.ready))
-        if first.unsent:  # Only the send is repeated, for all that shared the run.
-            intake, calls = first.message.intake, first.unsent.calls
-            return [it for it in calls if it.message.intake is intake and it.state is not RUNNING]
-        if self._rate and not self.is_within_rate(now):
-            return None
-        return [first] if self.size == 1 else self._gather(first, now)
+    def take(self, now: float) -> list[list[Call]]:
+        """The calls of each run that may start now. They have their slots from here on."""
+        self.next_start, ready, runs = math.inf, self.ready, []
+        for _ in range(min(self.free_slots(), len(ready))):
+            first = next(iter(ready), None)
+            if first is None or (self._rate and not first.unsent and not self.is_within_rate(now)):
+                break
+            if first.unsent:  # Only the send is repeated, for all that shared the run.
+                intake, group = first.message.intake, first.unsent.calls
+                calls = [
+                    it for it in group if it.message.intake is intake and it.state is not RUNNING
+                ]
+            elif not (calls := [first] if self.size == 1 else self._gather(first, now)):
+                break
+            self.occupy(calls, now)
+            runs.append(calls)
+        return runs
 
     def occupy(self, calls: list[Call], now: float) -> None:
-        self.running, self.no_room_since = self.running + 1, 0
+        for call in calls:
+            if call.state is READY:
+                self.ready.pop(call, None)
+            elif self.awaiting_probe:
+                self.awaiting_probe.pop(call, None)
+            call.state = RUNNING
+        self.running += 1
         if self._threads:
             self._threads.in_use += 1
         if self._rate and not calls[0].unsent:
@@ -114,7 +126,7 @@ class HandlerQueue:
         if self._threads:
             self._threads.in_use += change
 
-    def _gather(self, first: Call, now: float) -> list[Call] | None:
+    def _gather(self, first: Call, now: float) -> list[Call]:
         """In arrival order. A key's later events may come along, though it is not their turn."""
         intake, limit = first.message.intake, first.batch_limit or self.size
         fitting = (it for it in self.ready if it.message.intake is intake and not it.unsent)
@@ -135,5 +147,5 @@ class HandlerQueue:
             and not first.batch_limit
         ):
             self.next_start = full_at
-            return None
+            return []
         return batch

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import heapq
 import math
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from .bursts import Bursts
-from .call import BLOCKED, READY, RUNNING, WAITING, Call, Turn
+from .call import BLOCKED, READY, WAITING, Call, Turn
 from .decide import PROBE_SECONDS, Condition, Reason, wait
 from .execution import Execution
 from .isolation import Isolation
@@ -24,14 +23,11 @@ _HUNG_POLL_SECONDS = 0.1
 class Scheduler:
     """Handlers share nothing here but the event loop, at which they take turns."""
 
-    def __init__(
-        self,
-        tasks: Tasks,
-        execute: Callable[[Execution], Coroutine[Any, Any, None]],
-        on_no_room: Callable[[HandlerQueue], None],
-    ) -> None:
+    execute: Callable[[Execution], Coroutine[Any, Any, None]]  # set once the app has started
+
+    def __init__(self, tasks: Tasks, on_no_room: Callable[[HandlerQueue], None]) -> None:
         """`on_no_room` hears, again and again, of a handler that its hung runs have stopped."""
-        self._tasks, self._execute, self._on_no_room = tasks, execute, on_no_room
+        self._tasks, self._on_no_room = tasks, on_no_room
         self.queues: dict[str, HandlerQueue] = {}
         self.keys = Keys()
         self.executions: set[Execution] = set()
@@ -39,8 +35,7 @@ class Scheduler:
         self.on_start: Callable[[], object] | None = None  # after some have
         self.bursts = Bursts(tasks.loop, self.start_soon)
         self._isolation = Isolation(self, tasks)
-        # A heap of the queues that may have something to start: see `_start_due`.
-        self._due: list[tuple[float, int, HandlerQueue]] = []
+        self._due: dict[HandlerQueue, None] = {}  # those that may have something to start
         self._will_start = False
         self._timers: dict[HandlerQueue, asyncio.TimerHandle] = {}
         self._probing: set[HandlerQueue] = set()
@@ -51,16 +46,16 @@ class Scheduler:
         return not (self.executions or self._due or self._isolation.suspects)
 
     def enqueue(self, call: Call) -> None:
-        if (turn := call.turn) is None:
-            return self._make_ready(call)
-        if not turn.is_in_line:
-            self.keys.join(turn)
-        if turn.ahead:
-            call.state = BLOCKED
-        else:
-            self._make_ready(call)
-            if call.state is WAITING:
-                self.release_key(turn)
+        """It is ready once it has its key's turn."""
+        if turn := call.turn:
+            if not turn.is_in_line:
+                self.keys.join(turn)
+            if turn.ahead:
+                call.state = BLOCKED
+                return
+        self.make_ready(call)
+        if turn and call.state is WAITING:
+            self.release_key(turn)
 
     def withdraw(self, call: Call) -> None:
         self.queues[call.handler.name].remove(call)
@@ -72,7 +67,7 @@ class Scheduler:
             if turn := self.keys.leave(turn):
                 for call in turn.calls:
                     if call.state is BLOCKED:
-                        self._make_ready(call)
+                        self.make_ready(call)
 
     def end_outage(self, queue: HandlerQueue) -> None:
         waiting = list(queue.awaiting_probe)
@@ -80,23 +75,31 @@ class Scheduler:
         for call in waiting:
             self.enqueue(call)
 
-    def start(self, queue: HandlerQueue, calls: list[Call], now: float) -> None:
-        first = calls[0]
-        message = first.message
-        intake, decoded = message.intake, message.event_for_run(first)
-        execution = Execution(
-            queue.handler, calls, decoded, message.delivery, first.attempt, intake, now
-        )
-        for call in calls:
-            queue.remove(call)
-            call.state, call.execution, call.is_probe = RUNNING, execution, False
-        if len(calls) > 1:
-            execution.read_events()
-        queue.occupy(calls, now)
-        self.executions.add(execution)
-        self.started += 1
-        context = execution.start_traces() if intake.telemetry else intake.context
-        execution.task = start_eagerly(self._tasks.loop, self._execute(execution), context.copy())
+    def start(self, runs: list[list[Call]], now: float) -> None:
+        """They have taken their slots already."""
+        executions = []
+        for calls in runs:
+            first, message = calls[0], calls[0].message
+            decoded = (
+                message.event_for_run(first)
+                if message.stale_places
+                else message.events[first.place]
+            )
+            execution = Execution(
+                first.handler, calls, decoded, message.delivery, first.attempt, message.intake, now
+            )
+            first.execution = execution
+            if len(calls) > 1:
+                execution.read_events()
+            executions.append(execution)
+        # Only then their tasks, of which one that starts eagerly may stop the others.
+        self.executions.update(executions)
+        self.started += len(runs)
+        loop, execute = self._tasks.loop, self.execute
+        for execution in executions:
+            intake = execution.intake
+            context = execution.start_traces() if intake.telemetry else intake.context
+            execution.task = start_eagerly(loop, execute(execution), context.copy())
 
     def finish(self, execution: Execution) -> list[Call]:
         """Free its slot, once. Returns its calls, which are then no longer its own."""
@@ -105,7 +108,8 @@ class Scheduler:
             self.executions.remove(execution)
             queue = self.queues[execution.handler.name]
             queue.vacate(len(calls))
-            self.look_at(queue)
+            if queue.ready and queue not in self._due:
+                self.look_at(queue)
             if self._isolation.task:
                 self._isolation.has_changed.set()
             if execution.trace:
@@ -117,10 +121,8 @@ class Scheduler:
         self.look_at(self.queues[handler])
 
     def look_at(self, queue: HandlerQueue) -> None:
-        if queue.ready and not queue.is_due:
-            queue.is_due = True
-            heapq.heappush(self._due, (0, next(iter(queue.ready)).arrival, queue))
-            self.start_soon()
+        self._due[queue] = None
+        self.start_soon()
 
     def start_soon(self) -> None:
         # From the loop, so that no call is started inside another one's task.
@@ -132,7 +134,7 @@ class Scheduler:
         for timer in self._timers.values():
             timer.cancel()
 
-    def _make_ready(self, call: Call) -> None:
+    def make_ready(self, call: Call) -> None:
         queue = self.queues[call.handler.name]
         if queue.health.down_since is not None and self._holds_for_probe(queue, call):
             return
@@ -141,12 +143,14 @@ class Scheduler:
             self._isolation.add(call)
         else:
             queue.add(call)
-            self.look_at(queue)
+            if queue not in self._due:
+                self.look_at(queue)
 
     def _holds_for_probe(self, queue: HandlerQueue, call: Call) -> bool:
         """While a handler is down, a worker starts only about one of its retries a second."""
         message = call.message
         rules, may_run = message.intake.rules, call.is_probe or not call.is_retry
+        call.is_probe = False
         if may_run or not rules.is_worker or queue.health.condition is not Condition.DOWN:
             return False
         call.state, call.due = WAITING, 0
@@ -167,23 +171,17 @@ class Scheduler:
         self._tasks.loop.call_later(PROBE_SECONDS, self._tasks.guard, self._probe, queue)
 
     def _start_due(self) -> None:
-        """The oldest call first. But a handler that uses up a burst goes behind all the others, so
-        that its backlog cannot keep the event loop from them.
-        """
         self._will_start = False
-        due, bursts, isolation = self._due, self.bursts, self._isolation
-        while due and not (isolation.is_pausing or bursts.late_tasks):
-            if bursts.is_over(now := time.monotonic()):
+        while self._due and not (self._isolation.is_pausing or self.bursts.late_tasks):
+            if self.bursts.is_over(now := time.monotonic()):
                 self.start_soon()
                 break
-            put_back_at, _, queue = heapq.heappop(due)
-            if calls := queue.take(now):
-                self.start(queue, calls, now)
-            if calls and queue.ready:
-                put_back_at = now if bursts.is_over(time.monotonic()) else put_back_at
-                heapq.heappush(due, (put_back_at, next(iter(queue.ready)).arrival, queue))
-            else:
-                queue.is_due = False
+            due, self._due = self._due, {}
+            runs = [calls for queue in due for calls in queue.take(now)]
+            self.start(
+                sorted(runs, key=lambda calls: calls[0].arrival) if len(due) > 1 else runs, now
+            )
+            for queue in due:
                 if queue.ready:
                     self._look_again(queue, now)
         if self.on_start:
@@ -192,7 +190,7 @@ class Scheduler:
     def _look_again(self, queue: HandlerQueue, now: float) -> None:
         """Unless it waits for a slot, which the end of a run announces."""
         when = queue.next_start
-        if queue.hung and not queue.running and not queue.has_slot():
+        if queue.hung and not queue.running and not queue.free_slots():
             when = now + _HUNG_POLL_SECONDS
             self._on_no_room(queue)
         if when < math.inf:

@@ -25,6 +25,7 @@ log = logging.getLogger("eventsource_fn")
 _WRITE_TIMEOUT = 60.0
 _WRITES_AT_ONCE = 128
 _MOST_UNSENT = 1_000
+_ACKED = Outcome.ACKED  # Python 3.11 is slow to look up a member of an enum.
 
 
 class Settler:
@@ -51,7 +52,7 @@ class Settler:
         if message.verdict or message.writing:
             return None
         for call in message.calls:
-            if call.is_active:
+            if call.state is RUNNING or call.is_active:
                 return None
         if message.calls and (waiting := message.waiting):
             return self._wait(message, waiting)
@@ -61,7 +62,9 @@ class Settler:
         if message.ack_turn and message.ack_turn.ahead:
             return None
         if not message.calls:
-            outcome = Outcome.ACKED if message.has_handlers else Outcome.SKIPPED
+            outcome = (
+                _ACKED if message.events[0].handlers or message.has_handlers else Outcome.SKIPPED
+            )
             return self._settle(message, message.verdict_of(outcome))
         return self._give_up(message)
 
@@ -257,7 +260,10 @@ class Settler:
             message.trace, label = None, self._manifest.label_of(verdict.event_type)
             intake.telemetry.count(intake.rules.source, verdict, label)
         if intake.outlets.report:
-            self._tasks.guard(intake.outlets.report, verdict)
+            try:
+                intake.outlets.report(verdict)
+            except Exception as error:
+                self._tasks.fail(error)
 
 
 def _next_of_its_intake(turn: Turn) -> Turn | None:

@@ -150,7 +150,7 @@ def test_a_claim_held_elsewhere_does_not_repeat_a_sibling_on_a_stream():
 def test_another_apps_event_is_skipped_even_on_a_hung_key(hanging):
     foreign = {"event_type": "Other", "aggregate_id": "k"}
     result = deliver(hanging(timeout=0.1), order("hung", key="k", fails=1), foreign, broker="kafka")
-    assert result.outcomes[-2:] == ["dead_lettered", "skipped"]
+    assert result.outcomes == ["skipped", "retry", "retry", "retry", "dead_lettered"]
 
 
 async def test_later_events_of_a_hung_key_wait_as_in_an_outage(hanging):
