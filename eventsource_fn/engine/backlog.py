@@ -20,8 +20,9 @@ _PACE_SECONDS = 10.0  # Its pace is measured over about this long.
 _BRISK_PER_SECOND = 1_000
 # What goes back returns at twice its handler's pace, so that other workers get their share, but
 # never more slowly than this: the first rate for the first ten seconds, and then the second.
-_NEAR_RETURNS, _FAR_RETURNS, _NEAR_SECONDS = 50, 500, 10.0
+_NEAR_RETURNS, _FAR_RETURNS, _NEAR_SECONDS = 100, 500, 10.0
 _LEAST_DELAY = 0.25
+_AT_ONCE = 2_500  # More would keep the event loop from the handlers for too long.
 _UNSAVED_SECONDS = 1.0
 
 
@@ -61,10 +62,10 @@ class Backlog:
         now, surplus = time.monotonic(), dict[Call, HandlerQueue]()
         for queue in self._queues:
             surplus |= dict.fromkeys(self._surplus_of(queue, now, is_hand_full), queue)
-        for message in dict.fromkeys(call.message for call in surplus):
-            if _can_go_back(message, surplus):
-                queues = {surplus[call] for call in message.calls if call in surplus}
-                self._engine.settler.share(message, min(self._delay(it, now) for it in queues))
+        messages = dict.fromkeys(call.message for call in surplus)
+        for message in list(islice((it for it in messages if _can_go_back(it, surplus)), _AT_ONCE)):
+            queues = {surplus[call] for call in message.calls if call in surplus}
+            self._engine.settler.share(message, min(self._delay(it, now) for it in queues))
 
     def unsaved(self) -> Iterator[Verdict]:
         """For each message that rests in hand with progress that a crash would lose."""
@@ -106,7 +107,7 @@ class Backlog:
         is_behind = now - next(iter(queue.ready)).message.arrived > _BEHIND_SECONDS
         share = self._share_of(queue, now)
         is_slow = _pace_of(queue, now) < _BRISK_PER_SECOND
-        if is_slow and (is_behind or is_hand_full) and len(queue.ready) > 2 * share:
+        if is_slow and (is_behind or is_hand_full) and len(queue.ready) > 1.25 * share:
             yield from islice(queue.ready, share, None)
 
     def _share_of(self, queue: HandlerQueue, now: float) -> int:

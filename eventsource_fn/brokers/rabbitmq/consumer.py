@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -129,15 +128,17 @@ class RabbitConsumer(RabbitSender, Consumer, CountsCrashes, TellsTypes):
         try:
             if source not in self._delays:
                 await self._declare_delay_queues(source)
-            if milliseconds and not verdict.is_timed:
-                # Each further queue would cost a copy, and the nearest one is near enough.
-                wanted, delays = math.log(milliseconds), self._delays[source]
-                milliseconds = min(delays, key=lambda delay: abs(math.log(delay) - wanted))
             queue, left = self._next_wait(source, milliseconds)
+            longer = [each for each in self._delays[source] if each >= milliseconds]
+            # A wait that need not be exact takes one queue rather than several. Only a queue's
+            # head can expire, so it lasts at most as long as that queue's own delay.
+            if is_rough := bool(milliseconds and longer and not verdict.is_timed):
+                queue, left = wire.delay_queue(source, min(longer)), 0
             copy = wire.retry_copy(delivery, progress, left)
             async with self.link.using("connect to") as channel:
                 if not fits(copy, channel):
                     copy = wire.retry_copy(delivery, Progress(progress.attempt))
+            copy.expiration = str(milliseconds) if is_rough else None
             await self.publish([copy], queue=queue)
         except BrokerError:
             self._delays.pop(source, None)  # One of them may have been deleted.

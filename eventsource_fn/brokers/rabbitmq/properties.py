@@ -20,7 +20,10 @@ Decoded = tuple[int, Any]
 
 def properties_for(parcel: wire.Parcel) -> Any:
     headers = _writable(parcel.headers)
-    return Basic.Properties(headers=headers, delivery_mode=2, **wire.properties_of(parcel))
+    copied = wire.properties_of(parcel)
+    return Basic.Properties(
+        headers=headers, delivery_mode=2, expiration=parcel.expiration, **copied
+    )
 
 
 def fits(parcel: wire.Parcel, channel: Any) -> bool:

@@ -86,6 +86,7 @@ class Parcel(msgspec.Struct):
     channel: Any = None  # the channel and tag by which a received one is acknowledged
     tag: int = 0
     is_redelivered: bool = False
+    expiration: str | None = None  # in ms, for one that leaves a delay queue before the others
 
 
 class Properties(msgspec.Struct):

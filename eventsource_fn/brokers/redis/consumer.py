@@ -40,7 +40,9 @@ log = logging.getLogger("eventsource_fn")
 
 # Reads block no longer than this, so that a due retry is never much later.
 _SWEEP_SECONDS = 0.1
-_DEFERRING_SECONDS = 5.0
+# For so long, a worker leaves the first look to others after it has met an event that it has no
+# handler for, or has sent back one that it could not run.
+_UNHANDLED_SECONDS, _SHARING_SECONDS = 5.0, 0.5
 _STANDBY_SECONDS = 0.25
 _FETCH_BYTES = MOST_BYTES_IN_HAND // 8
 _RENEWED_AT_ONCE = 1_000
@@ -66,7 +68,7 @@ class RedisConsumer(RedisSender, Consumer, CountsCrashes, TellsTypes, Trims):
         self._sweeping: dict[str, str] = {}  # where the search for due retries stands
         self._next_sweep = 0.0
         self._are_new_ones_next = False
-        self._defers_until = 0.0  # to workers that handle types which this one does not
+        self._defers_until = 0.0
         self._known_from = 0.0  # when every other worker will have seen this one's types
         self._is_subscribed = False
         self._retries = {it: Coalescer(partial(self._schedule, it)) for it in self.names.sources}
@@ -93,7 +95,7 @@ class RedisConsumer(RedisSender, Consumer, CountsCrashes, TellsTypes, Trims):
         async with self.server.using("ask the group's workers on") as redis:
             others = await self._membership.announce(redis)
         if is_handled := any(event_type in types or ANY_TYPE in types for types in others):
-            self._defers_until = time.monotonic() + _DEFERRING_SECONDS
+            self._defer(_UNHANDLED_SECONDS)
         return is_handled
 
     async def fetch(self, limit: int) -> list[Delivery]:
@@ -212,6 +214,8 @@ class RedisConsumer(RedisSender, Consumer, CountsCrashes, TellsTypes, Trims):
         if verdict.goes_back:
             # First, because a sweep may bring the entry back before this reply is read.
             self._leases.remove([delivery])
+            if not verdict.is_timed:
+                self._defer(_SHARING_SECONDS)
         delay = math.ceil(verdict.delay * 1000) if verdict.goes_back else ""
         entry = delivery.id, progress.attempt - 1, delivery.crashes, progress.text(), delay
         if delivery.revoked or await self._retries[stream].submit(entry):
@@ -236,6 +240,9 @@ class RedisConsumer(RedisSender, Consumer, CountsCrashes, TellsTypes, Trims):
         if not await self._membership.activate(redis):
             self._leases.expire()
         self._leases.expire_at(self._membership.active_until)
+
+    def _defer(self, seconds: float) -> None:
+        self._defers_until = max(self._defers_until, time.monotonic() + seconds)
 
     def _start_taking_over(self) -> None:
         if self.source.ordered:
@@ -279,8 +286,7 @@ class RedisConsumer(RedisSender, Consumer, CountsCrashes, TellsTypes, Trims):
         if not self._sweeping:
             # At random, or one worker could always be first, even for types that it cannot handle.
             pause = _SWEEP_SECONDS * random.uniform(0.5, 1.5)  # noqa: S311
-            if began < self._defers_until:
-                pause *= 5  # so that a worker with the handler gets to the postponed entries first
+            pause = max(pause, min(5 * pause, self._defers_until - began))
             # Redis looks through all that is pending, which in a long outage may be millions.
             self._next_sweep = began + min(max(10 * (time.monotonic() - began), pause), 2)
         return found
