@@ -22,7 +22,7 @@ with collector_paused():
     from .app.models import as_event
     from .app.signatures import Depends
     from .brokers.publisher import BlockingPublisher, Publisher
-    from .engine.letters import DeadLetter, FailureDetail
+    from .delivery.letters import DeadLetter, FailureDetail
     from .hosts.memory_bus import InMemoryEventBus
 
 if TYPE_CHECKING:

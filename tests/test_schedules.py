@@ -4,10 +4,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from eventsource_fn import App, ConfigurationError, Context, Tick
+from eventsource_fn.hosts.worker.cron import WallClock
 from eventsource_fn.hosts.worker.emulated import EmulatedRunner
 from eventsource_fn.hosts.worker.options import Options
 from eventsource_fn.hosts.worker.runner import Runner
-from eventsource_fn.hosts.worker.scheduler import WallClock
 from tests.support.buses import Log
 from tests.support.orders import Shipped
 

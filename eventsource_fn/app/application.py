@@ -24,7 +24,7 @@ from .routes import classes_of, routes_of
 from .signatures import Function, accepts, name_of, routine_of
 
 if TYPE_CHECKING:
-    from ..engine.letters import DeadLetter
+    from ..delivery.letters import DeadLetter
     from ..hosts.in_process import InProcess
 
 F = TypeVar("F", bound=Callable[..., Any])

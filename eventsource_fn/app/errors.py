@@ -123,7 +123,7 @@ def is_permanent(error: Exception) -> bool:
     return all(isinstance(leaf, PermanentError) for leaf in leaves_of(error))
 
 
-def asked_delay(error: Exception) -> float | None:
+def requested_delay(error: Exception) -> float | None:
     """For a `RetryLater`, or a task group in which every task raised one."""
     leaves = leaves_of(error)
     delays = [leaf.after for leaf in leaves if isinstance(leaf, RetryLater)]

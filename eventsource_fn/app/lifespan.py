@@ -14,7 +14,7 @@ from .errors import ConfigurationError
 User = Callable[["asyncio.Task[None]"], Awaitable[None]]
 
 # The loop refers to its tasks weakly, and a lifespan must exit even if its app is dropped.
-_holders: set[asyncio.Task[None]] = set()
+_open_tasks: set[asyncio.Task[None]] = set()
 
 
 class _Entry:
@@ -40,9 +40,9 @@ class Lifespan:
         loop = asyncio.get_running_loop()
         if (entry := self._entries.get(loop)) is None:
             self._entries[loop] = entry = _Entry()
-            entry.task = loop.create_task(self._hold(entry))
-            _holders.add(entry.task)
-            entry.task.add_done_callback(_holders.discard)
+            entry.task = loop.create_task(self._keep_open(entry))
+            _open_tasks.add(entry.task)
+            entry.task.add_done_callback(_open_tasks.discard)
         entry.users.add(user)
         return await asyncio.shield(entry.state)
 
@@ -57,7 +57,7 @@ class Lifespan:
                 if not entry.task.cancelled():
                     entry.task.result()
 
-    async def _hold(self, entry: _Entry) -> None:
+    async def _keep_open(self, entry: _Entry) -> None:
         # A task of its own, so that entry and exit share one task, as task groups demand.
         try:
             async with self._make() as state:

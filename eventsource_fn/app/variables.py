@@ -21,8 +21,15 @@ TIMEOUT = f"{PREFIX}TIMEOUT"  # for the platforms that do not tell a function it
 
 EMIT_TO_NAMES = (EMIT_TO, "K_SINK")  # Knative sets the second.
 _KNOWN = [
-    *(BROKER, DEAD_LETTERS, DEDUPE_STORE, EMIT_TO, HTTP_ORIGINS, HTTP_TOKEN),
-    *(LOG_FORMAT, PARTIAL_BATCH, TIMEOUT),
+    BROKER,
+    DEAD_LETTERS,
+    DEDUPE_STORE,
+    EMIT_TO,
+    HTTP_ORIGINS,
+    HTTP_TOKEN,
+    LOG_FORMAT,
+    PARTIAL_BATCH,
+    TIMEOUT,
 ]
 
 

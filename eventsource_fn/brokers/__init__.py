@@ -10,7 +10,7 @@ from .address import Address
 from .port import Consumer, DeadLetterBrowser, DeadLetterWriter, Inspector, Sender, Settings
 
 if TYPE_CHECKING:
-    from ..engine.clock import FastForward
+    from ..concurrency.clock import FastForward
     from .emulation import Emulation
 
 _SCHEME_VARIANTS = {

@@ -10,10 +10,10 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from msgspec.structs import replace
 
 from ..codec.encoding import Message
-from ..engine.clock import Clock, FastForward
-from ..engine.letters import DeadLetter
-from ..engine.progress import NO_PROGRESS
-from ..engine.values import DONE, MEMORY, Delivery, Verdict
+from ..concurrency.clock import Clock, FastForward
+from ..delivery.letters import DeadLetter
+from ..delivery.progress import NO_PROGRESS
+from ..delivery.values import DONE, MEMORY, Delivery, Verdict
 from .port import Consumer, Settings
 
 _MOST_UNREAD = 2_000

@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from ..engine.values import Delivery
+from ..delivery.values import Delivery
 
 
 class Leases:

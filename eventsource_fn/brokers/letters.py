@@ -12,8 +12,8 @@ import msgspec
 from ..app.errors import DeserializationError
 from ..codec.content import Content, text_of
 from ..codec.envelopes import unwrap
-from ..engine.letters import Cause, DeadLetter, FailureDetail
-from ..engine.progress import LETTER_PROGRESS, progress_in
+from ..delivery.letters import Cause, DeadLetter, FailureDetail
+from ..delivery.progress import LETTER_PROGRESS, progress_in
 
 
 def cause_fields(cause: Cause, group: str) -> dict[str, str]:

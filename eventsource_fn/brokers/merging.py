@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 
-from .coalescing import Coalescer
+from ..concurrency.coalescing import Coalescer
 
 Entry = TypeVar("Entry")
 Reply = TypeVar("Reply")

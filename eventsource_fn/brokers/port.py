@@ -9,8 +9,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 import msgspec
 
 from ..codec.encoding import Message
-from ..engine.letters import Cause, DeadLetter
-from ..engine.values import DONE, Delivery, Source, Verdict
+from ..delivery.letters import Cause, DeadLetter
+from ..delivery.values import DONE, Delivery, Source, Verdict
 from .address import Address
 
 CONNECT_TIMEOUT = 5.0

@@ -14,9 +14,9 @@ from ..app.errors import BrokerError
 from ..app.handlers import check_timeout
 from ..app.models import carried
 from ..codec.encoding import Message, Outgoing, outgoing
+from ..concurrency.threads import background_loop, is_in_event_loop
+from ..delivery.values import Publish
 from ..engine import telemetry
-from ..engine.threads import background_loop, is_in_event_loop
-from ..engine.values import Publish
 from .port import Sender
 
 _BATCH = 500
@@ -117,7 +117,7 @@ def _block_on(function: Callable[[], Coroutine[Any, Any, object]]) -> None:
         future.cancel()  # after Ctrl-C
 
 
-def outlet_of(publisher: Publisher) -> Publish:
+def emitting_to(publisher: Publisher) -> Publish:
     """For emitted events, which are encoded already."""
     return publisher._send
 

@@ -16,7 +16,7 @@ import click
 from ..app.errors import ConfigurationError
 from ..app.text import one_line
 from ..app.units import SECONDS, seconds_in
-from ..engine.letters import DeadLetter
+from ..delivery.letters import DeadLetter
 from ..ops.dead_letters import DeadLetters
 from . import letters, options
 from .terminal import Terminal, configure_logging

@@ -16,8 +16,8 @@ from ..app.events import tick_of
 from ..app.ids import default_id
 from ..codec.encoding import encode
 from ..codec.ticks import EARLY
-from ..engine.tasks import run_to_the_end
-from ..engine.values import Delivery, Outcome, Source, Verdict, raise_unless_done
+from ..concurrency.tasks import run_to_the_end
+from ..delivery.values import Delivery, Outcome, Source, Verdict, raise_unless_done
 from ..hosts.function import Host
 from ..runtimes.aws.triggers import recognise
 from . import options

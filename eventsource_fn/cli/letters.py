@@ -12,7 +12,7 @@ from ..app.errors import NO_HANDLER
 from ..app.text import one_line, printable
 from ..app.units import in_words
 from ..brokers.letters import as_text
-from ..engine.letters import DeadLetter
+from ..delivery.letters import DeadLetter
 from .terminal import Terminal
 
 _COLUMNS = ("id", "type", "age", "attempts", "handlers", "error")

@@ -15,8 +15,8 @@ from collections.abc import Callable
 from typing import IO
 
 from ..app.errors import ConfigurationError
-from ..engine.frames import is_in_the_debugger
-from ..engine.threads import in_thread
+from ..concurrency.frames import is_in_the_debugger
+from ..concurrency.threads import in_thread
 from .events_file import Reader
 
 _STDIN = 0

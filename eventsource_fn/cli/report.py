@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
-from ..app.errors import NO_HANDLER, asked_delay
+from ..app.errors import NO_HANDLER, requested_delay
 from ..app.text import describe, one_line
-from ..engine.letters import Cause, details
-from ..engine.values import Verdict
+from ..delivery.letters import Cause, details
+from ..delivery.values import Verdict
 from .terminal import Terminal
 from .tracebacks import place_of, user_traceback
 
@@ -55,7 +55,7 @@ class Report:
     def attempt(self, verdict: Verdict, outcome: str | None = None) -> None:
         outcome = outcome or verdict.outcome
         self._emitted += len(verdict.emitted)
-        if outcome == "held" or verdict.is_only_a_wait:
+        if outcome == "handed_back" or verdict.is_only_a_wait:
             return
         self.counts[outcome] = self.counts.get(outcome, 0) + 1
         if outcome != "acked":
@@ -126,7 +126,7 @@ class Report:
         lines = [f"{one_line(name)}: {describe(error)}"]
         kind = name, type(error), place_of(error)
         is_new = kind not in self._shown_errors and len(self._shown_errors) < _MOST_KINDS
-        if is_new and asked_delay(error) is None:
+        if is_new and requested_delay(error) is None:
             self._shown_errors.add(kind)
             lines += (
                 self.terminal.style(it, dim=True) for it in user_traceback(error).splitlines()
@@ -139,7 +139,7 @@ class Report:
             return "not handled" if failed else "no handler"
         results = []
         for name in (handler.name for handler in verdict.handlers):
-            if name in failed and (asked_delay(failed[name]) is None or verdict.cause):
+            if name in failed and (requested_delay(failed[name]) is None or verdict.cause):
                 result = style("FAILED", fg="red")
             elif name in verdict.unfinished:
                 result = style("later", fg="yellow")

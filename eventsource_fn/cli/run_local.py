@@ -22,8 +22,8 @@ from ..brokers import EMULATIONS
 from ..brokers.address import Address
 from ..codec.decoding import messages_reader
 from ..codec.encoding import Message
-from ..engine.tasks import run_to_the_end
-from ..engine.values import Verdict
+from ..concurrency.tasks import run_to_the_end
+from ..delivery.values import Verdict
 from ..hosts.worker.emulated import EmulatedRunner
 from ..hosts.worker.options import Options
 from ..hosts.worker.runner import Feed, Observer, Runner

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import msgspec
 
-from ..hosts.worker.embedded import Watched
+from ..hosts.worker.embedded import ObservedRunner
 from ..hosts.worker.health import Health
 from .signals import end_with_the_parent
 
@@ -27,7 +27,7 @@ class Supervised:
         self.is_first = number == 0
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
-        self._watched: Watched | None = None
+        self._observed: ObservedRunner | None = None
         end_with_the_parent(signal.SIGKILL)  # The thread cannot run while a handler keeps the GIL.
         for number in PASSED_ON:  # They are for the app, and by default would kill it.
             signal.signal(number, signal.SIG_IGN)
@@ -42,13 +42,13 @@ class Supervised:
         text = os.environ.pop(VARIABLE, None)  # A handler's own processes are not supervised.
         return cls(*map(int, text.split())) if text else None
 
-    def report_on(self, watched: Watched) -> None:
-        self._watched = watched
+    def report_on(self, observed: ObservedRunner) -> None:
+        self._observed = observed
         # At once, or a crash on the first message could be taken for a failure to start.
-        watched.on_start = self._report
+        observed.on_start = self._report
 
     def _report(self) -> None:
-        health = self._watched.runner.health() if self._watched else Health()
+        health = self._observed.runner.health() if self._observed else Health()
         self._socket.sendall(msgspec.json.encode(health) + b"\n")
 
     def _keep_reporting(self) -> None:
@@ -56,6 +56,6 @@ class Supervised:
             # The supervisor sends nothing, so there is something to read only once it has gone.
             while not select.select([self._socket], [], [], _REPORT_SECONDS)[0]:
                 self._report()
-                if self._watched:
-                    self._watched.refresh_metrics()
+                if self._observed:
+                    self._observed.refresh_metrics()
         os._exit(1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..engine.values import Outcome, Source, Verdict
+from ..delivery.values import Outcome, Source, Verdict
 
 
 def explain(verdict: Verdict, source: Source, dlq: str | None) -> str:

@@ -13,8 +13,8 @@ import click
 
 from .. import logs
 from ..app.variables import BROKER, LOG_FORMAT, warn_of_unknown
-from ..engine.tasks import run_to_the_end
-from ..hosts.worker.embedded import Watched, require_a_server
+from ..concurrency.tasks import run_to_the_end
+from ..hosts.worker.embedded import ObservedRunner, require_a_server
 from ..hosts.worker.options import Options
 from . import log_output, options
 from .loading import load_app
@@ -74,18 +74,18 @@ def worker(reference: str, log_format: str, processes: int, **flags: Any) -> Non
     app = load_app(reference)
     logs.configure(log_format)
     warn_of_unknown()
-    watched = Watched(app, given)
+    observed = ObservedRunner(app, given)
     with ExitStack() as stack:
         if link:
-            link.report_on(watched)
+            link.report_on(observed)
         elif health is not None:
-            stack.enter_context(watched.serving(health))
-        run_to_the_end(_run(watched, log_format, is_forceable=not link))
+            stack.enter_context(observed.serving(health))
+        run_to_the_end(_run(observed, log_format, is_forceable=not link))
     log.info("stopped")
 
 
-async def _run(watched: Watched, log_format: str, is_forceable: bool) -> None:
-    loop, runner = asyncio.get_running_loop(), watched.runner
+async def _run(observed: ObservedRunner, log_format: str, is_forceable: bool) -> None:
+    loop, runner = asyncio.get_running_loop(), observed.runner
 
     def stop() -> None:
         runner.stop()

@@ -253,10 +253,10 @@ class Decoder:
         is_google = _is_from_cloud_scheduler(content)
         sent = headers.get("x-cloudscheduler-scheduletime") if is_google else None
         if event_type == _TICK:
-            asked = msgspec.json.decode(
+            request = msgspec.json.decode(
                 spelling_of(TickRequest).respell(content.body), type=TickRequest
             )
-            return self._tick(asked.job, _minute(sent) if sent else asked.scheduled_at, content)
+            return self._tick(request.job, _minute(sent) if sent else request.scheduled_at, content)
         # With no input, a scheduler tells only the schedule's name and the time.
         if is_google and content.body.strip() in (b"", b"{}"):
             job = job_of_schedule(jobs, headers.get("x-cloudscheduler-jobname", ""), _minute(sent))

@@ -13,9 +13,9 @@ from ..app.errors import NO_HANDLER, PermanentError, is_permanent
 from ..app.handlers import Handler
 from ..app.text import clip, message_of
 from ..codec.encoding import Outgoing
-from .decide import SUCCESS, Decision, Reason, Result, Step
+from ..delivery.progress import CallProgress, LastError
+from .decide import SUCCESS, CallResult, Decision, Reason, Step
 from .dedupe import Claim
-from .progress import CallProgress, LastError
 
 if TYPE_CHECKING:
     from .execution import Execution
@@ -94,10 +94,10 @@ class Call(msgspec.Struct, eq=False):
     unsent: Unsent | None = None
     batch_limit: int = 0  # while a batch that has failed is run in halves
     # The rest is about its failures.
-    result: Result = SUCCESS
+    result: CallResult = SUCCESS
     decision: Decision = _NO_DECISION
     waits: int = 0  # within this attempt
-    asked: int = 0  # how often a `RetryLater` has postponed it
+    postponements: int = 0  # how often a `RetryLater` has postponed it
     due: float = 0.0  # on the engine's clock
     failed_at: float = 0.0  # like the next, in epoch seconds
     failing_since: float = 0.0
@@ -142,8 +142,12 @@ class Call(msgspec.Struct, eq=False):
             self.is_suspect = False
         if decision.is_retry:
             self.attempt, self.waits = self.attempt + 1, 0
-        elif decision.reason is Reason.ASKED:
-            self.asked, self.waits, self.failing_since = self.asked + 1, self.waits + 1, 0
+        elif decision.reason is Reason.RETRY_LATER:
+            self.postponements, self.waits, self.failing_since = (
+                self.postponements + 1,
+                self.waits + 1,
+                0,
+            )
         else:
             self.waits += 1
 
@@ -153,16 +157,20 @@ class Call(msgspec.Struct, eq=False):
             text = clip(message_of(error), 1000)
             gave_up = LastError(clip(type(error).__name__, 100), text, is_permanent(error))
         due = self.due if self.decision.is_timed and self.state is not GAVE_UP else 0.0
-        counts = self.attempt, self.waits, self.asked
+        counts = self.attempt, self.waits, self.postponements
         times = round(due, 3), round(self.failing_since, 3)
         return CallProgress(self.name, self.place, *counts, *times, gave_up)
 
     def restore(self, progress: CallProgress) -> None:
-        self.attempt, self.waits, self.asked = progress.attempt, progress.waits, progress.asked
+        self.attempt, self.waits, self.postponements = (
+            progress.attempt,
+            progress.waits,
+            progress.postponements,
+        )
         self.due, self.failing_since = progress.due, progress.failing_since
         if last := progress.gave_up:
             self.state, self.decision = GAVE_UP, Decision(Step.GIVE_UP)
-            self.result = Result(_error_class(last.type, last.is_permanent)(last.message))
+            self.result = CallResult(_error_class(last.type, last.is_permanent)(last.message))
 
 
 @functools.lru_cache(maxsize=256)

@@ -8,11 +8,11 @@ from enum import StrEnum
 
 import msgspec
 
-from ..app.errors import NO_HANDLER, NoHandlerError, asked_delay, is_permanent
+from ..app.errors import NO_HANDLER, NoHandlerError, is_permanent, requested_delay
 from ..app.policy import NO_RETRIES, RetryPolicy, backoff
 from ..codec.encoding import Outgoing
+from ..delivery.values import REPLAY_GROUP, Delivery, Outcome, Source
 from .dedupe import CLAIM_SECONDS
-from .values import REPLAY_GROUP, Delivery, Outcome, Source
 
 PROBE_SECONDS = 1.0  # between the retries of a handler that is down
 _RECHECK_SECONDS = 2.0
@@ -60,7 +60,7 @@ class Reason(StrEnum):
     """Why a call waits."""
 
     RETRY = "retry"  # the backoff after a failed attempt
-    ASKED = "asked"  # it raised `RetryLater`
+    RETRY_LATER = "retry later"
     OUTAGE = "outage"  # its handler is down
     RECHECK = "recheck"  # its last attempt has failed, and other events may yet show an outage
     SPLIT = "split"  # its batch has failed, and runs again in halves
@@ -76,7 +76,7 @@ class Reason(StrEnum):
     MISSING = "missing"  # its message's progress names a handler that this worker lacks
 
 
-class Result(msgspec.Struct, frozen=True):
+class CallResult(msgspec.Struct, frozen=True):
     """What one run of a call came to."""
 
     error: Exception | None = None  # with an obstacle, what it fails with if it may not wait
@@ -86,7 +86,7 @@ class Result(msgspec.Struct, frozen=True):
     overdue: float = 0.0  # for how long a hung call in its way has outlasted the wait for it
 
 
-SUCCESS = Result()
+SUCCESS = CallResult()
 
 
 class Condition(StrEnum):
@@ -103,7 +103,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     handler: str
     attempt: int = 1
     waits: int = 0  # within this attempt
-    asked: int = 0  # how often a `RetryLater` has postponed it
+    postponements: int = 0  # how often a `RetryLater` has postponed it
     batch_size: int = 1
     retries_in_place: bool = False  # the engine counts its attempts, rather than the source
     is_revoked: bool = False
@@ -138,10 +138,10 @@ class Decision(msgspec.Struct, frozen=True):
     @property
     def is_timed(self) -> bool:
         """The delay is the policy's or the handler's wish, rather than a time to look again."""
-        return self.reason in (Reason.RETRY, Reason.ASKED) or self.step is Step.GIVE_UP
+        return self.reason in (Reason.RETRY, Reason.RETRY_LATER) or self.step is Step.GIVE_UP
 
 
-def decide(result: Result, call: Facts, rules: Rules) -> Decision:
+def decide(result: CallResult, call: Facts, rules: Rules) -> Decision:
     """What becomes of a call that has not succeeded."""
     error, obstacle = result.error, result.obstacle
     if obstacle is Reason.KEY:
@@ -152,16 +152,16 @@ def decide(result: Result, call: Facts, rules: Rules) -> Decision:
         return Decision(Step.SKIP)
     if obstacle and (pause := _wait_for_obstacle(obstacle, result.overdue, call, rules)):
         return pause
-    asked = asked_delay(error)
+    requested = requested_delay(error)
     # A function keeps no count of its own, but each postponement is one more delivery.
-    postponements = call.asked if rules.is_worker else call.attempt - 1
-    if asked is not None and postponements < rules.policy.max_postponements:
-        return wait(Reason.ASKED, asked, call.retries_in_place, rules)
+    postponements = call.postponements if rules.is_worker else call.attempt - 1
+    if requested is not None and postponements < rules.policy.max_postponements:
+        return wait(Reason.RETRY_LATER, requested, call.retries_in_place, rules)
 
     policy, is_final = rules.policy.of(call.handler), is_permanent(error)
-    delay = max(policy.delay_after(call.attempt), asked or 0)
+    delay = max(policy.delay_after(call.attempt), requested or 0)
     has_retries = call.attempt <= policy.max_retries and not is_final
-    if call.condition is Condition.DOWN and not is_final and asked is None:
+    if call.condition is Condition.DOWN and not is_final and requested is None:
         if not rules.is_worker:
             return wait(Reason.OUTAGE, delay, call.retries_in_place, rules)
         is_first = call.attempt == 1 and not call.waits and not obstacle

@@ -17,7 +17,7 @@ from ..app.ids import derived_id
 from ..app.manifest import Manifest
 from ..app.text import describe, one_line
 from ..codec.decoding import Decoded
-from .tasks import Task, Tasks
+from ..concurrency.tasks import Task, Tasks
 
 log = logging.getLogger("eventsource_fn")
 

@@ -8,26 +8,26 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..app.errors import NoThreadsError, asked_delay, is_permanent
+from ..app.errors import NoThreadsError, is_permanent, requested_delay
 from ..app.lifespan import Lifespan
 from ..app.manifest import Manifest
 from ..app.signatures import Function
 from ..codec.decoding import Decoder
+from ..concurrency.clock import Clock
+from ..concurrency.tasks import Tasks
+from ..delivery.values import Delivery
+from .binding import Binding, keep_until_done
 from .call import ABSENT, GAVE_UP, READY, RUNNING, STOPPED, WAITING, Call, Turn
-from .clock import Clock
-from .decide import Condition, Decision, Facts, Reason, Result, Step, decide, first_attempt
+from .decide import CallResult, Condition, Decision, Facts, Reason, Step, decide, first_attempt
 from .dedupe import Claims, DedupeStore
 from .execution import Execution
 from .executor import Executor
-from .intake import Intake, keep_until_done
 from .invoke import chains_of
 from .message import Message
 from .queue import HandlerQueue, ThreadBudget
 from .reading import read
 from .scheduler import Scheduler
 from .settler import Settler
-from .tasks import Tasks
-from .values import Delivery
 from .waits import Waits
 from .watchdog import Watchdog
 
@@ -92,14 +92,14 @@ class Engine:
         self._may_overtake = len(self._lanes) > 1 or any(handler.batch for handler in handlers)
         self.settler.start(manifest)
 
-    def submit(self, intake: Intake, deliveries: Iterable[Delivery]) -> list[Message]:
-        rules, now, messages = intake.rules, time.monotonic(), []
+    def submit(self, binding: Binding, deliveries: Iterable[Delivery]) -> list[Message]:
+        rules, now, messages = binding.rules, time.monotonic(), []
         for delivery in deliveries:
             events, key = read(delivery, self._decoder, rules)
             is_behind = delivery.attempt > 1 and self._is_taken(key)
             attempt, in_place = first_attempt(delivery, is_behind, rules)
-            message = Message(delivery, intake, self._decoder, events, key, now, attempt, in_place)
-            intake.unsettled[delivery] = message
+            message = Message(delivery, binding, self._decoder, events, key, now, attempt, in_place)
+            binding.unsettled[delivery] = message
             messages.append(message)
             message.plan()
             if key is not None:
@@ -149,7 +149,7 @@ class Engine:
             self._release_keys(message)
 
     def _line_up(self, message: Message) -> None:
-        keys, rules = self.scheduler.keys, message.intake.rules
+        keys, rules = self.scheduler.keys, message.binding.rules
         turns: dict[tuple[int, str | None], Turn] = {}
         for call in message.calls:
             # With no handler to run, it need not wait for its turn. But it keeps a place in every
@@ -167,10 +167,10 @@ class Engine:
             message.ack_turn = Turn((_ACKS, message.key), message)
             keys.join(message.ack_turn)
 
-    def _conclude(self, execution: Execution, calls: list[Call], result: Result) -> None:
+    def _conclude(self, execution: Execution, calls: list[Call], result: CallResult) -> None:
         queue = self.scheduler.queues[execution.handler.name]
         if result.error is None and result.obstacle is None:
-            if queue.health.succeeded(execution.serial, execution.started, result.was_deduped):
+            if queue.outage.succeeded(execution.serial, execution.started, result.was_deduped):
                 self.scheduler.end_outage(queue)
             if result.emitted:
                 calls[0].message.emitted += tuple([each.event for each in result.emitted])
@@ -181,7 +181,7 @@ class Engine:
         for call in calls:
             self._note_failure(call, execution, result, is_its_own=size == 1)
         decisions = [
-            (it, decide(result, self._facts_of(it, size), execution.intake.rules)) for it in calls
+            (it, decide(result, self._facts_of(it, size), execution.binding.rules)) for it in calls
         ]
         is_split = any(decision.reason is Reason.SPLIT for _, decision in decisions)
         # Halves go to the front of the queue, so the last goes first.
@@ -191,7 +191,7 @@ class Engine:
             self._apply(call, decision)
 
     def _note_failure(
-        self, call: Call, execution: Execution, result: Result, is_its_own: bool
+        self, call: Call, execution: Execution, result: CallResult, is_its_own: bool
     ) -> None:
         call.execution, message, error = None, call.message, result.error
         if error is None:
@@ -200,14 +200,14 @@ class Engine:
         call.failing_since = call.failing_since or call.failed_at
         if not result.obstacle and call.handler is not ABSENT:
             message.stale_places |= {call.place}
-        limit = message.intake.rules.outage_limit
+        limit = message.binding.rules.outage_limit
         is_a_symptom = result.obstacle in (None, Reason.STORE, Reason.SEND) and not (
-            is_permanent(error) or asked_delay(error) is not None or call.handler is ABSENT
+            is_permanent(error) or requested_delay(error) is not None or call.handler is ABSENT
         )
         event_id = message.events[call.place].event_id
         known_since = message.earlier.down_since.get(call.name, math.inf)
-        health = self.scheduler.queues[call.handler.name].health
-        call.is_first_failure = bool(limit and is_its_own and is_a_symptom) and health.failed(
+        outage = self.scheduler.queues[call.handler.name].outage
+        call.is_first_failure = bool(limit and is_its_own and is_a_symptom) and outage.failed(
             event_id, execution.serial, result, known_since, limit
         )
 
@@ -215,22 +215,22 @@ class Engine:
         import random  # Few cold starts need it.
 
         message, queue, now = call.message, self.scheduler.queues[call.handler.name], time.time()
-        intake = message.intake
-        more_may_run = intake.rules.is_worker or bool(queue.running or queue.ready)
+        binding = message.binding
+        more_may_run = binding.rules.is_worker or bool(queue.running or queue.ready)
         return Facts(
             handler=call.name,
             attempt=call.attempt,
             waits=call.waits,
-            asked=call.asked,
+            postponements=call.postponements,
             batch_size=batch_size,
             retries_in_place=message.retries_in_place,
             is_revoked=message.delivery.revoked,
-            condition=queue.health.condition if intake.rules.outage_limit else Condition.UP,
+            condition=queue.outage.condition if binding.rules.outage_limit else Condition.UP,
             may_reveal_outage=call.is_first_failure and more_may_run,
             since_failure=now - call.failed_at,
             failing_for=now - call.failing_since,
             timeout=call.handler.timeout,
-            seconds_left=intake.seconds_left,
+            seconds_left=binding.seconds_left,
             # Or the worker that sends an event back could be the one to get it every time.
             jitter=random.uniform(0.7, 1),  # noqa: S311
         )
@@ -256,7 +256,7 @@ class Engine:
         # The record of a dead letter has the traceback, so those are trimmed when it is written.
         is_kept = message.writing or decision.reason is Reason.RECHECK
         if call.result.error is not None and not is_kept:
-            message.intake.tracebacks.trim(call.name, call.result.error)
+            message.binding.tracebacks.trim(call.name, call.result.error)
 
     def _succeed(self, call: Call, was_deduped: bool = False) -> None:
         message, call.execution = call.message, None
@@ -291,7 +291,7 @@ class Engine:
             if call not in rechecked:
                 self.scheduler.enqueue(call)
         for call in rechecked:
-            self._apply(call, decide(call.result, self._facts_of(call, 1), message.intake.rules))
+            self._apply(call, decide(call.result, self._facts_of(call, 1), message.binding.rules))
 
     def _plan_again(self, message: Message) -> None:
         """Its new calls take the places that it has kept in its key's lines."""
@@ -311,7 +311,7 @@ class Engine:
         execution.log_cut_off()
         self.watchdog.interrupt(execution)
         if execution.task:
-            keep_until_done(execution.task, execution.intake.cleanups)
+            keep_until_done(execution.task, execution.binding.cleanups)
         for call in self.scheduler.finish(execution):
             self.settler.stop_call(call)
 

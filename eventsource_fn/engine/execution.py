@@ -16,18 +16,18 @@ from typing import Any
 
 import msgspec
 
-from ..app.errors import NO_HANDLER, ConfigurationError, HandlerAbortedError, asked_delay
+from ..app.errors import NO_HANDLER, ConfigurationError, HandlerAbortedError, requested_delay
 from ..app.events import RawEvent
 from ..app.handlers import Handler
 from ..app.ids import derived_id
 from ..app.text import describe, one_line
 from ..codec.decoding import Decoded
+from ..concurrency.tasks import Task
+from ..concurrency.threads import ThreadCall
+from ..delivery.values import Delivery
+from .binding import Binding
 from .call import ABSENT, Call
-from .intake import Intake
-from .tasks import Task
 from .telemetry import Trace
-from .threads import ThreadCall
-from .values import Delivery
 
 log = logging.getLogger("eventsource_fn.handlers")
 
@@ -45,7 +45,7 @@ class Execution(msgspec.Struct, eq=False):
     decoded: Decoded  # their event, or one that stands for them all
     delivery: Delivery  # the first one's
     attempt: int
-    intake: Intake
+    binding: Binding
     started: float  # like the other times here, on time.monotonic()
     serial: int = msgspec.field(default_factory=itertools.count().__next__)
     task: Task | None = None
@@ -74,7 +74,7 @@ class Execution(msgspec.Struct, eq=False):
         """Returns the context for its task."""
         traces = [call.message.traced(call.attempt) for call in self.calls]
         if len(traces) > 1:
-            self.trace = self.intake.start_trace(self.decoded, self.delivery, self.attempt)
+            self.trace = self.binding.start_trace(self.decoded, self.delivery, self.attempt)
         trace = self.trace or traces[0]
         return trace.context if self.handler is ABSENT else trace.dispatch(self.decoded)
 
@@ -133,7 +133,10 @@ class Execution(msgspec.Struct, eq=False):
         event_type, event_id = one_line(self.decoded.event_type), one_line(self.decoded.event_id)
         logging.getLogger("eventsource_fn").warning(
             "cut off %s on %s %s after %.1f s; it has not been acknowledged",
-            *(self.handler.name, event_type, event_id, time.monotonic() - self.started),
+            self.handler.name,
+            event_type,
+            event_id,
+            time.monotonic() - self.started,
             extra={
                 "handler": self.handler.name,
                 "event_type": event_type,
@@ -188,11 +191,15 @@ def log_failure(
     name: str, error: Exception, decoded: Decoded, attempt: int, what: str = "failed"
 ) -> None:
     event_type, event_id = one_line(decoded.event_type), one_line(decoded.event_id)
-    if (delay := asked_delay(error)) is not None:
+    if (delay := requested_delay(error)) is not None:
         return log.info("%s asks for %s %s again in %g s", name, event_type, event_id, delay)
     log.error(
         f"%s {what} on %s %s, attempt %d: %s",
-        *(name, event_type or "(no type)", event_id, attempt, describe(error)),
+        name,
+        event_type or "(no type)",
+        event_id,
+        attempt,
+        describe(error),
         exc_info=None if name == NO_HANDLER else error,
         extra={"handler": name, "event_type": event_type, "event_id": event_id, "attempt": attempt},
     )

@@ -15,14 +15,14 @@ from ..app.errors import (
     NoHandlerError,
 )
 from ..app.text import one_line
+from ..concurrency.frames import forget_frames, is_from_the_debugger
+from ..concurrency.tasks import Tasks
 from .call import ABSENT, Call, Unsent
-from .decide import SUCCESS, Reason, Result, is_skipped
+from .decide import SUCCESS, CallResult, Reason, is_skipped
 from .dedupe import Claim, Claims, Status
 from .execution import Execution, current_call, log_failure
-from .frames import forget_frames, is_from_the_debugger
 from .invoke import Chain
 from .scheduler import Scheduler
-from .tasks import Tasks
 from .watchdog import Watchdog
 
 log = logging.getLogger("eventsource_fn")
@@ -30,7 +30,7 @@ log = logging.getLogger("eventsource_fn")
 _MOST_NOTED_TYPES = 1_000
 _MOST_ASKED_TYPES = 20  # of one message
 
-Conclude = Callable[[Execution, list[Call], Result], None]
+Conclude = Callable[[Execution, list[Call], CallResult], None]
 
 
 class Executor:
@@ -51,7 +51,7 @@ class Executor:
 
     async def execute(self, execution: Execution) -> None:
         """The body of the task that runs one call, or one batch of them."""
-        handler, intake, calls = execution.handler, execution.intake, execution.calls
+        handler, binding, calls = execution.handler, execution.binding, execution.calls
         # A task that starts eagerly is running before anyone has been told of it.
         if execution.task is None:
             execution.task = asyncio.current_task()
@@ -63,11 +63,11 @@ class Executor:
                     now = await self._bursts.next()
                 execution.started = now
                 current_call.set(execution.facts(self._app))
-                if intake.telemetry and handler is not ABSENT:
-                    span = intake.telemetry.start_handling(handler.name, execution.decoded)
+                if binding.telemetry and handler is not ABSENT:
+                    span = binding.telemetry.start_handling(handler.name, execution.decoded)
                 # 2. Take the dedupe claims, and leave out the calls that may not run now.
                 is_late = (
-                    now > intake.deadline
+                    now > binding.deadline
                     or execution.delivery.revoked
                     or (handler.batch and _has_a_revoked(calls))
                 )
@@ -97,22 +97,22 @@ class Executor:
             result = self._failure(execution, raised)
         # 6. Free its slot, and have `decide` say what becomes of each call.
         try:
-            if span and intake.telemetry:
+            if span and binding.telemetry:
                 facts = result.error, time.monotonic() - execution.started, execution.age
-                intake.telemetry.end_handling(span, handler.name, *facts)
+                binding.telemetry.end_handling(span, handler.name, *facts)
             self.end(execution, result)
         except Exception as error:
             self._tasks.fail(error)
 
-    def end(self, execution: Execution, result: Result) -> None:
+    def end(self, execution: Execution, result: CallResult) -> None:
         """Does nothing if it has been cut off or given up on."""
-        measure = execution.intake.outlets.measure
+        measure = execution.binding.callbacks.measure
         if measure and execution.handler is not ABSENT and execution in self._scheduler.executions:
             measure(execution, result)
         if calls := self._scheduler.finish(execution):
             self._conclude(execution, calls, result)
 
-    async def _admit(self, execution: Execution) -> Result:
+    async def _admit(self, execution: Execution) -> CallResult:
         """Calls that do not run get their results at once. If none is left, returns the last."""
         calls = execution.calls
         if len(calls) == 1:
@@ -121,11 +121,11 @@ class Executor:
             refusals = await asyncio.gather(*(self._refusal_of(execution, it) for it in calls))
         if not any(refusals):
             return SUCCESS
-        refused: dict[Call, Result] = {}
+        refused: dict[Call, CallResult] = {}
         waiting_lines: set[Hashable] = set()
         for call, refusal in zip(calls, refusals, strict=True):
             if call.turn and call.turn.line in waiting_lines:
-                refused[call] = Result(obstacle=Reason.KEY)
+                refused[call] = CallResult(obstacle=Reason.KEY)
             elif refusal:
                 refused[call] = refusal
                 if call.turn and not refusal.was_deduped:
@@ -141,10 +141,10 @@ class Executor:
         current_call.set(execution.facts(self._app))
         return SUCCESS
 
-    async def _refusal_of(self, execution: Execution, call: Call) -> Result | None:
+    async def _refusal_of(self, execution: Execution, call: Call) -> CallResult | None:
         message, handler = call.message, call.handler
-        if message.delivery.revoked or execution.started > message.intake.deadline:
-            return Result(obstacle=Reason.STOP)
+        if message.delivery.revoked or execution.started > message.binding.deadline:
+            return CallResult(obstacle=Reason.STOP)
         if self._watchdog.hung and (obstacle := self._watchdog.obstacle_for(call)):
             return obstacle
         if not (handler.dedupe and self._claims) or call.claim:
@@ -155,26 +155,28 @@ class Executor:
             status = await claim.take()
         except Exception as error:
             if claim and isinstance(error, BrokerError | TimeoutError):
-                return Result(error, Reason.STORE)
+                return CallResult(error, Reason.STORE)
             log_failure(handler.name, error, decoded, call.attempt)
-            return Result(error)
+            return CallResult(error)
         if status is Status.CLAIMED:
             call.claim = claim
             return None
         if status is Status.DONE:
-            return Result(was_deduped=True)
+            return CallResult(was_deduped=True)
         busy = ClaimedElsewhereError("another worker is running this handler for the same key")
-        return Result(busy, Reason.CLAIM)
+        return CallResult(busy, Reason.CLAIM)
 
-    async def _send(self, execution: Execution, unsent: Unsent) -> Result:
-        emitted, publish = unsent.emitted, execution.intake.outlets.publish
+    async def _send(self, execution: Execution, unsent: Unsent) -> CallResult:
+        emitted, publish = unsent.emitted, execution.binding.callbacks.publish
         try:
             if emitted and publish:
                 await publish(emitted)
         except Exception as error:
-            return Result(execution.failed(error, "could not send what it emitted"), Reason.SEND)
+            return CallResult(
+                execution.failed(error, "could not send what it emitted"), Reason.SEND
+            )
         unsent.emitted = ()  # Calls of its batch may yet come back from the source.
-        return Result(emitted=emitted)
+        return CallResult(emitted=emitted)
 
     async def _release(self, execution: Execution, calls: list[Call]) -> None:
         """Those that wait for a send keep their claims, or another worker would run them again."""
@@ -185,26 +187,28 @@ class Executor:
         elif claims:
             await _release_all(claims)
 
-    async def _without_handler(self, call: Call) -> Result:
+    async def _without_handler(self, call: Call) -> CallResult:
         """During a rolling deploy, another worker may have the handler that this one lacks."""
-        intake, decoded = call.message.intake, call.message.events[call.place]
+        binding, decoded = call.message.binding, call.message.events[call.place]
         name, error = one_line(decoded.event_type), decoded.error
         if call.missing:
             text = f"{name} has yet to be handled by {one_line(call.missing)}, which this app lacks"
             self._note_once(call.missing, True, "%s, so it waits for a worker that has it", text)
-            return Result(NoHandlerError(text), Reason.MISSING)
-        if decoded.is_unhandled and (ask := intake.outlets.is_handled_elsewhere):
+            return CallResult(NoHandlerError(text), Reason.MISSING)
+        if decoded.is_unhandled and (ask := binding.callbacks.is_handled_elsewhere):
             types = dict.fromkeys((decoded.event_type, *decoded.other_types[:_MOST_ASKED_TYPES]))
             if any([await ask(each) for each in types]):
                 text = "leaving %s to another worker of the group, which handles it"
                 self._note_once(name, True, text, name)
-                return Result(NoHandlerError(f"another worker handles {name}"), Reason.ELSEWHERE)
-        if error and is_skipped(error, intake.rules):
+                return CallResult(
+                    NoHandlerError(f"another worker handles {name}"), Reason.ELSEWHERE
+                )
+        if error and is_skipped(error, binding.rules):
             text = "skipping %s, which has no handler; app.ignore() quiets this"
             self._note_once(name, False, text, name)
         elif error:
             log_failure(NO_HANDLER, error, decoded, call.attempt)
-        return Result(error)
+        return CallResult(error)
 
     def _note_once(self, subject: str, is_waiting: bool, text: str, argument: str) -> None:
         noted = self._noted_types
@@ -212,7 +216,7 @@ class Executor:
             noted.add((subject, is_waiting))
             log.info(text, argument)
 
-    def _failure(self, execution: Execution, raised: BaseException) -> Result:
+    def _failure(self, execution: Execution, raised: BaseException) -> CallResult:
         """Whatever a handler raises is its own failure."""
         if isinstance(raised, KeyboardInterrupt) and execution.handler.is_async:
             raise raised  # A real Ctrl-C lands in whatever code the main thread is running.
@@ -222,7 +226,7 @@ class Executor:
             self._tasks.fail(DebuggerQuitError("the debugger was quit"))
         elif execution.handler is ABSENT and isinstance(raised, Exception):
             self._tasks.fail(raised)  # No code of the user's has run, so it is no event's fault.
-        return Result(execution.failed(raised))
+        return CallResult(execution.failed(raised))
 
 
 def _has_a_revoked(calls: list[Call]) -> bool:

@@ -8,8 +8,8 @@ import logging
 
 from ..app.signatures import Function, name_of, routine_of
 from ..app.text import describe, one_line
-from .letters import DeadLetter
-from .threads import ThreadCall
+from ..concurrency.threads import ThreadCall
+from ..delivery.letters import DeadLetter
 
 log = logging.getLogger("eventsource_fn")
 

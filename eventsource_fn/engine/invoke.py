@@ -17,8 +17,8 @@ from ..app.signatures import Function, Given, Need, with_overrides
 from ..app.text import one_line
 from ..codec.emitting import Outbox
 from ..codec.encoding import Outgoing
+from ..concurrency.threads import ThreadCall
 from .execution import Execution, Run, finish
-from .threads import ThreadCall
 from .watchdog import Watchdog
 
 Chain = Callable[[Execution], Awaitable[Sequence[Outgoing] | None]]  # gives what was emitted
@@ -79,7 +79,7 @@ def _within(timeout: float, watchdog: Watchdog, run: Run) -> Callable[..., Await
 def _with_context(app: str, state: Any, run: Run) -> Chain:
     async def with_context(execution: Execution) -> Sequence[Outgoing]:
         handler, decoded = execution.handler, execution.decoded
-        delivery, intake = execution.delivery, execution.intake
+        delivery, binding = execution.delivery, execution.binding
         assert decoded.event
         outbox = Outbox(decoded.event, (app, handler.name, decoded.id_scope))
         context = Context(
@@ -89,16 +89,16 @@ def _with_context(app: str, state: Any, run: Run) -> Chain:
             delivery.id,
             decoded.headers,
             state,
-            min(time.monotonic() + handler.timeout, intake.deadline),
-            source=delivery.source or intake.rules.source.name,
+            min(time.monotonic() + handler.timeout, binding.deadline),
+            source=delivery.source or binding.rules.source.name,
             replayed=delivery.is_replayed,
-            platform=intake.platform,
+            platform=binding.platform,
         )
         try:
             await run(execution, (decoded.argument_for(handler), context))
         finally:
             emitted = outbox.close()
-        if emitted and intake.outlets.publish is None:
+        if emitted and binding.callbacks.publish is None:
             raise ConfigurationError(
                 f"{handler.name} emitted {one_line(emitted[0].event.event_type)}, which has "
                 "nowhere to go: set EVENTSOURCE_FN_EMIT_TO or --emit-to, or give "

@@ -8,9 +8,9 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from ..concurrency.tasks import Task, Tasks
 from .call import Call
 from .execution import Execution
-from .tasks import Task, Tasks
 
 if TYPE_CHECKING:
     from .scheduler import Scheduler
@@ -52,7 +52,7 @@ class Isolation:
 
     async def _run_alone(self, call: Call) -> None:
         scheduler, delivery = self._scheduler, call.message.delivery
-        mark_alone = call.message.intake.outlets.mark_alone
+        mark_alone = call.message.binding.callbacks.mark_alone
         if mark_alone:
             await mark_alone(delivery, True)
         if call in self.suspects:

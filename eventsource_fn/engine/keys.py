@@ -39,8 +39,8 @@ class Keys:
 def with_followers(call: Call) -> Iterator[Call]:
     """And its handler's next calls of that key, up to an event that a batch must not overtake."""
     yield call
-    turn, intake = call.turn, call.message.intake
-    while turn and (turn := turn.behind) and turn.message.intake is intake:
+    turn, binding = call.turn, call.message.binding
+    while turn and (turn := turn.behind) and turn.message.binding is binding:
         later = next((each for each in turn.calls if each.handler is call.handler), None)
         if later is None or later.state is not BLOCKED or later.is_suspect or later.unsent:
             return

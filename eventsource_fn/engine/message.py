@@ -12,23 +12,23 @@ from msgspec.structs import replace
 from ..app.errors import NO_HANDLER, Failure, is_permanent
 from ..app.events import Event
 from ..codec.decoding import Decoded, Decoder
+from ..concurrency.clock import Timer
+from ..concurrency.tasks import Task
+from ..delivery.letters import Cause
+from ..delivery.progress import LETTER_PROGRESS, NO_PROGRESS, CallProgress, Progress, progress_in
+from ..delivery.values import Delivery, Outcome, Verdict
+from .binding import Binding
 from .call import ABSENT, GAVE_UP, RUNNING, STOPPED, WAITING, Call, Turn
-from .clock import Timer
 from .decide import Reason
-from .intake import Intake
-from .letters import Cause
-from .progress import LETTER_PROGRESS, NO_PROGRESS, CallProgress, Progress, progress_in
 from .reading import read
-from .tasks import Task
 from .telemetry import Trace
-from .values import Delivery, Outcome, Verdict
 
 _arrivals = itertools.count()
 
 
 class Message(msgspec.Struct, eq=False):
     delivery: Delivery
-    intake: Intake
+    binding: Binding
     decoder: Decoder
     events: list[Decoded]
     key: Hashable | None
@@ -81,25 +81,28 @@ class Message(msgspec.Struct, eq=False):
             elif stored := others.pop((call.place, call.name), None):
                 call.restore(stored)
             elif not progress.digest:
-                call.waits, call.asked = progress.postponements, progress.asked
-            elif self.intake.rules.is_worker:  # Its handler is new.
+                call.waits, call.postponements = (
+                    progress.message_waits,
+                    progress.message_postponements,
+                )
+            elif self.binding.rules.is_worker:  # Its handler is new.
                 call.attempt = 1
         for stored in others.values():
             self._add_missing(stored)
-        if not self.intake.rules.is_worker:  # There the platform counts, and chooses the time.
+        if not self.binding.rules.is_worker:  # There the platform counts, and chooses the time.
             for call in self.calls:
                 call.due, call.waits = 0, 0
                 if call.state is not GAVE_UP:
                     call.attempt = max(call.attempt, self.attempt)
 
     def _own_progress(self) -> Progress:
-        delivery, group = self.delivery, self.intake.group
+        delivery, group = self.delivery, self.binding.group
         progress = delivery.progress
         if progress is NO_PROGRESS:
             progress = progress_in(delivery.headers[LETTER_PROGRESS])
         elif progress.attempt != delivery.attempt and not delivery.is_in_store:
             # A worker of version 0.1 has counted an attempt, and left the progress as it was.
-            return Progress(asked=progress.asked)
+            return Progress(message_postponements=progress.message_postponements)
         elif not progress.digest:
             return progress
         # A replay is another message to the broker, so a letter's progress goes by the event's id.
@@ -123,7 +126,7 @@ class Message(msgspec.Struct, eq=False):
     def event_for_run(self, call: Call) -> Decoded:
         """A run that has failed may have changed a list or a dict of it, so it is read afresh."""
         if call.place in self.stale_places:
-            events, _ = read(self.delivery, self.decoder, self.intake.rules)
+            events, _ = read(self.delivery, self.decoder, self.binding.rules)
             self.stale_places = frozenset()
             if _shape_of(events) == _shape_of(self.events):  # A user's decoder may fail this time.
                 self.events = events
@@ -137,12 +140,12 @@ class Message(msgspec.Struct, eq=False):
 
     def read_again(self) -> bool:
         """Whether that reason has passed."""
-        self.events, _ = read(self.delivery, self.decoder, self.intake.rules)
+        self.events, _ = read(self.delivery, self.decoder, self.binding.rules)
         return not self.could_not_be_read
 
     def traced(self, attempt: int) -> Trace:
         if self.trace is None:
-            self.trace = self.intake.start_trace(self.events[0], self.delivery, attempt)
+            self.trace = self.binding.start_trace(self.events[0], self.delivery, attempt)
         return self.trace
 
     @property
@@ -208,11 +211,11 @@ class Message(msgspec.Struct, eq=False):
     def progress(self, attempt: int, down_since: Mapping[str, float]) -> Progress:
         # With no DLQ, the platform goes on delivering a message that has failed for good. Then
         # the calls that gave up run again, but only once no sibling is the reason for it.
-        has_dlq = self.intake.rules.last_resort is not Outcome.RETRY
+        has_dlq = self.binding.rules.last_resort is not Outcome.RETRY
         may_give_up = has_dlq or any(call.state in (WAITING, STOPPED) for call in self.calls)
         return Progress(
             attempt,
-            self.delivery.digest(self.intake.group, self.delivery.id),
+            self.delivery.digest(self.binding.group, self.delivery.id),
             self._succeeded(),
             tuple(call.progress(may_give_up) for call in self.calls),
             down_since,
@@ -222,7 +225,7 @@ class Message(msgspec.Struct, eq=False):
     def _progress_for_replay(self) -> Progress:
         if not (succeeded := self._succeeded()):
             return NO_PROGRESS
-        digest = self.delivery.digest(self.intake.group, self.events[0].event_id)
+        digest = self.delivery.digest(self.binding.group, self.events[0].event_id)
         others = tuple(CallProgress(call.name, call.place) for call in self.calls)
         return Progress(digest=digest, succeeded=succeeded, calls=others)
 

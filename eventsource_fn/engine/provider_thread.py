@@ -10,8 +10,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from ..concurrency.threads import ThreadCall
 from .execution import Execution
-from .threads import ThreadCall
 
 _Tokens = dict[ContextVar[Any], Token[Any]]
 _Outcome = tuple[Any, BaseException | None, Context]

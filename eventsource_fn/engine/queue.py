@@ -12,8 +12,8 @@ from operator import attrgetter
 
 from ..app.handlers import Handler
 from .call import READY, RUNNING, Call
-from .health import Health
 from .keys import with_followers
+from .outage import OutageDetector
 
 _SHARED_THREADS = 256
 
@@ -41,7 +41,7 @@ class HandlerQueue:
         self.handler = handler
         self.slots = slots
         self.size = handler.batch or 1
-        self.health = Health(handler.name)
+        self.outage = OutageDetector(handler.name)
         self.ready: OrderedDict[Call, None] = OrderedDict()
         self.awaiting_probe: OrderedDict[Call, None] = OrderedDict()  # while it is down
         self.running = 0
@@ -89,9 +89,9 @@ class HandlerQueue:
             if first is None or (self._rate and not first.unsent and not self.is_within_rate(now)):
                 break
             if first.unsent:  # Only the send is repeated, for all that shared the run.
-                intake, group = first.message.intake, first.unsent.calls
+                binding, group = first.message.binding, first.unsent.calls
                 calls = [
-                    it for it in group if it.message.intake is intake and it.state is not RUNNING
+                    it for it in group if it.message.binding is binding and it.state is not RUNNING
                 ]
             elif not (calls := [first] if self.size == 1 else self._gather(first, now)):
                 break
@@ -128,8 +128,8 @@ class HandlerQueue:
 
     def _gather(self, first: Call, now: float) -> list[Call]:
         """In arrival order. A key's later events may come along, though it is not their turn."""
-        intake, limit = first.message.intake, first.batch_limit or self.size
-        fitting = (it for it in self.ready if it.message.intake is intake and not it.unsent)
+        binding, limit = first.message.binding, first.batch_limit or self.size
+        fitting = (it for it in self.ready if it.message.binding is binding and not it.unsent)
         calls: Iterable[Call] = list(islice(fitting, limit))
         if any(call.turn for call in calls):
             calls = heapq.merge(*map(with_followers, calls), key=attrgetter("arrival"))
@@ -143,7 +143,7 @@ class HandlerQueue:
         if (
             len(batch) < limit
             and now < full_at
-            and intake.rules.is_worker
+            and binding.rules.is_worker
             and not first.batch_limit
         ):
             self.next_start = full_at

@@ -10,8 +10,8 @@ from ..app.text import describe
 from ..codec.content import Content
 from ..codec.decoding import Decoded, Decoder
 from ..codec.encoding import KEY_HEADER
+from ..delivery.values import Delivery
 from .decide import Rules, is_for_another_group
-from .values import Delivery
 
 
 def read(

@@ -8,14 +8,14 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from .bursts import Bursts
+from ..concurrency.bursts import Bursts
+from ..concurrency.tasks import Tasks, start_eagerly
 from .call import BLOCKED, READY, WAITING, Call, Turn
 from .decide import PROBE_SECONDS, Condition, Reason, wait
 from .execution import Execution
 from .isolation import Isolation
 from .keys import Keys
 from .queue import HandlerQueue
-from .tasks import Tasks, start_eagerly
 
 _HUNG_POLL_SECONDS = 0.1
 
@@ -86,7 +86,7 @@ class Scheduler:
                 else message.events[first.place]
             )
             execution = Execution(
-                first.handler, calls, decoded, message.delivery, first.attempt, message.intake, now
+                first.handler, calls, decoded, message.delivery, first.attempt, message.binding, now
             )
             first.execution = execution
             if len(calls) > 1:
@@ -97,8 +97,8 @@ class Scheduler:
         self.started += len(runs)
         loop, execute = self._tasks.loop, self.execute
         for execution in executions:
-            intake = execution.intake
-            context = execution.start_traces() if intake.telemetry else intake.context
+            binding = execution.binding
+            context = execution.start_traces() if binding.telemetry else binding.context
             execution.task = start_eagerly(loop, execute(execution), context.copy())
 
     def finish(self, execution: Execution) -> list[Call]:
@@ -136,7 +136,7 @@ class Scheduler:
 
     def make_ready(self, call: Call) -> None:
         queue = self.queues[call.handler.name]
-        if queue.health.down_since is not None and self._holds_for_probe(queue, call):
+        if queue.outage.down_since is not None and self._holds_for_probe(queue, call):
             return
         call.state = READY
         if call.is_suspect:
@@ -149,9 +149,9 @@ class Scheduler:
     def _holds_for_probe(self, queue: HandlerQueue, call: Call) -> bool:
         """While a handler is down, a worker starts only about one of its retries a second."""
         message = call.message
-        rules, may_run = message.intake.rules, call.is_probe or not call.is_retry
+        rules, may_run = message.binding.rules, call.is_probe or not call.is_retry
         call.is_probe = False
-        if may_run or not rules.is_worker or queue.health.condition is not Condition.DOWN:
+        if may_run or not rules.is_worker or queue.outage.condition is not Condition.DOWN:
             return False
         call.state, call.due = WAITING, 0
         call.decision = wait(Reason.OUTAGE, PROBE_SECONDS, message.retries_in_place, rules)
@@ -162,7 +162,7 @@ class Scheduler:
         return True
 
     def _probe(self, queue: HandlerQueue) -> None:
-        if not queue.awaiting_probe or queue.health.condition is not Condition.DOWN:
+        if not queue.awaiting_probe or queue.outage.condition is not Condition.DOWN:
             self._probing.remove(queue)
             return self.end_outage(queue)
         call, _ = queue.awaiting_probe.popitem(last=False)

@@ -9,15 +9,15 @@ from collections import OrderedDict
 from ..app.manifest import Manifest
 from ..app.policy import backoff
 from ..app.text import describe, one_line
+from ..concurrency.tasks import Task, Tasks
+from ..delivery.letters import log_dead_letter
+from ..delivery.progress import Progress
+from ..delivery.values import DONE, Outcome, Verdict
+from .binding import keep_until_done
 from .call import GAVE_UP, RUNNING, STOPPED, Call, Turn, Unsent
 from .decide import SUCCESS, Condition, goes_back, last_outcome
-from .intake import keep_until_done
-from .letters import log_dead_letter
 from .message import Message
-from .progress import Progress
 from .scheduler import Scheduler
-from .tasks import Task, Tasks
-from .values import DONE, Outcome, Verdict
 from .waits import Waits
 
 log = logging.getLogger("eventsource_fn")
@@ -58,7 +58,7 @@ class Settler:
             return self._wait(message, waiting)
         is_stopped = message.calls and any(call.state is STOPPED for call in message.calls)
         if is_stopped or message.must_come_back or (message.calls and message.delivery.revoked):
-            return self._send_back(message, Outcome.HELD)
+            return self._send_back(message, Outcome.HANDED_BACK)
         if message.ack_turn and message.ack_turn.ahead:
             return None
         if not message.calls:
@@ -89,11 +89,11 @@ class Settler:
         message.clear_news()
 
     def progress_of(self, message: Message, attempt: int) -> Progress:
-        healths = {it.name: self._scheduler.queues[it.handler.name].health for it in message.calls}
+        outages = {it.name: self._scheduler.queues[it.handler.name].outage for it in message.calls}
         down_since = {
-            name: health.down_since
-            for name, health in healths.items()
-            if health.down_since and health.condition is Condition.DOWN
+            name: outage.down_since
+            for name, outage in outages.items()
+            if outage.down_since and outage.condition is Condition.DOWN
         }
         return message.progress(attempt, down_since)
 
@@ -115,10 +115,10 @@ class Settler:
         call.unsent.detach(call)
         if claim := call.claim:
             call.claim = None
-            keep_until_done(self._tasks.start(claim.release()), call.message.intake.cleanups)
+            keep_until_done(self._tasks.start(claim.release()), call.message.binding.cleanups)
 
     def _wait(self, message: Message, waiting: list[Call]) -> None:
-        rules, waits = message.intake.rules, [call.decision for call in waiting]
+        rules, waits = message.binding.rules, [call.decision for call in waiting]
         has_unsent = any(call.unsent for call in waiting)
         # One that has just come from the source, and has only to wait, would gain nothing there.
         has_reason = message.has_news or not rules.is_worker
@@ -130,7 +130,7 @@ class Settler:
             self.report_wait(message)
 
     def _verdict_of_wait(self, message: Message, is_in_place: bool) -> Verdict:
-        is_left_to_platform = not (message.intake.rules.is_worker or is_in_place)
+        is_left_to_platform = not (message.binding.rules.is_worker or is_in_place)
         is_retry = any(it.decision.is_retry or it.state is GAVE_UP for it in message.failed)
         outcome = Outcome.RETRY if is_retry or is_left_to_platform else Outcome.POSTPONED
         verdict = message.verdict_of(outcome)
@@ -140,11 +140,11 @@ class Settler:
         return verdict
 
     def _give_up(self, message: Message) -> None:
-        rules, names_a_type = message.intake.rules, bool(message.events[0].event_type)
+        rules, names_a_type = message.binding.rules, bool(message.events[0].event_type)
         verdict = message.verdict_of(last_outcome(names_a_type, rules))
         if verdict.outcome is Outcome.DEAD_LETTERED:
             writing = self._write_letter(message, verdict)
-            message.writing = message.intake.context.run(self._tasks.start, writing)
+            message.writing = message.binding.context.run(self._tasks.start, writing)
             return keep_until_done(message.writing, self._writes)
         if verdict.outcome is Outcome.RETRY:
             verdict.delay = max(call.decision.delay for call in message.calls)
@@ -153,12 +153,12 @@ class Settler:
         self._settle(message, verdict)
 
     async def _write_letter(self, message: Message, verdict: Verdict) -> None:
-        intake, delivery, cause = message.intake, message.delivery, verdict.cause
-        assert cause and intake.outlets.dead_letter
+        binding, delivery, cause = message.binding, message.delivery, verdict.cause
+        assert cause and binding.callbacks.dead_letter
         while True:
             try:
                 async with self._write_slots, asyncio.timeout(_WRITE_TIMEOUT):
-                    await intake.outlets.dead_letter(delivery, cause)
+                    await binding.callbacks.dead_letter(delivery, cause)
                 break
             except (Exception, asyncio.CancelledError) as error:  # A client may cancel its waits.
                 if message.verdict:
@@ -169,33 +169,33 @@ class Settler:
                 )
                 log.log(level, text, one_line(verdict.event_id), describe(error))
             message.failed_writes += 1
-            if not intake.rules.is_worker:
+            if not binding.rules.is_worker:
                 return self._send_back(message, Outcome.RETRY)
             if message.is_leaving or delivery.revoked:
-                return self._send_back(message, Outcome.HELD)
+                return self._send_back(message, Outcome.HANDED_BACK)
             await asyncio.sleep(backoff(message.failed_writes))
         if message.verdict:
             return None
         log_dead_letter(cause, verdict.failures, self._manifest.name)
         for call in message.calls:
-            health = self._scheduler.queues[call.handler.name].health
-            health.forget(message.events[call.place].event_id)
+            outage = self._scheduler.queues[call.handler.name].outage
+            outage.forget(message.events[call.place].event_id)
         for hook in self._hooks:
-            letter = cause.letter_of(delivery.body, delivery.headers, intake.group)
-            keep_until_done(self._tasks.start(hook.tell(letter)), intake.hooks)
+            letter = cause.letter_of(delivery.body, delivery.headers, binding.group)
+            keep_until_done(self._tasks.start(hook.tell(letter)), binding.hooks)
         return self._settle(message, verdict)
 
     def _send_back(self, message: Message, outcome: Outcome, delay: float = 0) -> None:
         verdict = message.verdict_of(outcome)
         verdict.delay = delay
-        if message.has_changed or outcome is not Outcome.HELD:
+        if message.has_changed or outcome is not Outcome.HANDED_BACK:
             self._with_progress(message, verdict)
         self._settle(message, verdict)
 
     def _with_progress(self, message: Message, verdict: Verdict) -> Verdict:
         delivery, calls = message.delivery, message.calls
         attempt = delivery.attempt
-        if verdict.outcome is not Outcome.HELD:
+        if verdict.outcome is not Outcome.HANDED_BACK:
             attempt = max([it.attempt for it in calls if it.state is not GAVE_UP], default=attempt)
             if all(call.has_run_and_failed and not call.is_suspect for call in calls):
                 delivery.crashes = 0  # Every call has run, and the process is alive.
@@ -204,7 +204,7 @@ class Settler:
 
     def _settle(self, message: Message, verdict: Verdict) -> None:
         message.verdict, message.writing = verdict, None
-        message.intake.forget(message.delivery)
+        message.binding.forget(message.delivery)
         if message.timer:
             self._waits.cancel(message)
         if message.calls:
@@ -217,22 +217,22 @@ class Settler:
     def _drop_calls(self, message: Message) -> None:
         for call in message.calls:
             self._scheduler.withdraw(call)
-            if call.unsent and message.intake.rules.source.retries:
+            if call.unsent and message.binding.rules.source.retries:
                 self.unsent[_identity_of(call)] = call.unsent
                 if len(self.unsent) > _MOST_UNSENT:
                     self.unsent.popitem(last=False)
             self.drop_unsent(call)
             if call.result.error is not None:
-                message.intake.tracebacks.trim(call.name, call.result.error)
+                message.binding.tracebacks.trim(call.name, call.result.error)
         message.calls = {}
 
     def _leave_lines(self, message: Message, verdict: Verdict) -> None:
-        rules, comes_back = message.intake.rules, verdict.outcome not in DONE
+        rules, comes_back = message.binding.rules, verdict.outcome not in DONE
         # In a function, the later messages of its key must come back after it.
         takes_others_along = comes_back and rules.source.ordered and not rules.is_worker
         for turn in message.turns:
             verdict.holds_key |= turn.is_in_line and bool(turn.calls)
-            if takes_others_along and turn.calls and (later := _next_of_its_intake(turn)):
+            if takes_others_along and turn.calls and (later := _next_of_its_binding(turn)):
                 for call in later.calls:
                     if call.state not in (RUNNING, GAVE_UP):
                         self.stop_call(call)
@@ -241,7 +241,7 @@ class Settler:
             self._scheduler.release_key(turn)
         if turn_to_ack := message.ack_turn:
             verdict.holds_key |= message.must_come_back
-            later = _next_of_its_intake(turn_to_ack)
+            later = _next_of_its_binding(turn_to_ack)
             if later and (takes_others_along or (comes_back and later.message.is_leaving)):
                 later.message.must_come_back = True
             if later := self._scheduler.keys.leave(turn_to_ack):
@@ -253,22 +253,22 @@ class Settler:
         self._tasks.loop.call_soon(self._tasks.guard, self.review, message)
 
     def _report(self, message: Message, verdict: Verdict) -> None:
-        intake = message.intake
-        if intake.telemetry:
+        binding = message.binding
+        if binding.telemetry:
             if message.trace or verdict.outcome in DONE:
                 message.traced(verdict.attempt).end(verdict)
             message.trace, label = None, self._manifest.label_of(verdict.event_type)
-            intake.telemetry.count(intake.rules.source, verdict, label)
-        if intake.outlets.report:
+            binding.telemetry.count(binding.rules.source, verdict, label)
+        if binding.callbacks.report:
             try:
-                intake.outlets.report(verdict)
+                binding.callbacks.report(verdict)
             except Exception as error:
                 self._tasks.fail(error)
 
 
-def _next_of_its_intake(turn: Turn) -> Turn | None:
+def _next_of_its_binding(turn: Turn) -> Turn | None:
     later = turn.behind
-    return later if later and later.message.intake is turn.message.intake else None
+    return later if later and later.message.binding is turn.message.binding else None
 
 
 def _identity_of(call: Call) -> tuple[str, int, str]:

@@ -17,7 +17,7 @@ from ..app.errors import HandlerDispatchError
 from ..app.models import own_object
 from ..app.text import clip, describe
 from ..codec.decoding import Decoded
-from .values import Outcome, Readings, Source, Verdict
+from ..delivery.values import Outcome, Readings, Source, Verdict
 
 log = logging.getLogger("eventsource_fn")
 
@@ -42,7 +42,7 @@ def current() -> Telemetry | None:
     return None
 
 
-# False in the handlers of an intake that has no telemetry: asking again would slow each emit.
+# False in the handlers of a binding that has no telemetry: asking again would slow each emit.
 is_wanted = ContextVar("eventsource_fn_wants_telemetry", default=True)
 
 _IS_NAMED_BY_VARIABLE = any(f"OTEL_PYTHON_{k}_PROVIDER" in os.environ for k in ("TRACER", "METER"))

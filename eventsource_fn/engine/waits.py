@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from ..concurrency.clock import Clock
+from ..concurrency.tasks import Tasks
 from .call import READY, WAITING, Call
-from .clock import Clock
 from .decide import Reason, wait
 from .message import Message
-from .tasks import Tasks
 
 # Calls of one message that fail this close together are retried together, in one attempt of it.
 _TOGETHER = 0.25
@@ -26,7 +26,7 @@ class Waits:
         """Go on with the waits of its last delivery. Those that end together still do."""
         now, calls = self._clock.now(), [it for it in message.calls if it.due and it.state is READY]
         for call in calls if any(call.due > now for call in calls) else ():
-            delay, rules = max(call.due - now, 0), message.intake.rules
+            delay, rules = max(call.due - now, 0), message.binding.rules
             call.state = WAITING
             call.decision = wait(Reason.RETRY, delay, message.retries_in_place, rules)
 
@@ -61,5 +61,5 @@ class Waits:
 
 def _with_a_time(message: Message) -> list[Call]:
     """The other waiting calls wait for a probe, or for a function's platform."""
-    is_worker = message.intake.rules.is_worker
+    is_worker = message.binding.rules.is_worker
     return [it for it in message.waiting if it.due and (is_worker or it.decision.is_in_place)]

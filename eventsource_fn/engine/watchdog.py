@@ -9,10 +9,10 @@ from collections.abc import Callable, Hashable
 
 import msgspec
 
+from ..concurrency.tasks import Tasks
 from .call import Call
-from .decide import Reason, Result
+from .decide import CallResult, Reason
 from .execution import Execution
-from .tasks import Tasks
 
 # How long a cancelled handler gets for its `finally` blocks, such as a rollback.
 CLEANUP_SECONDS = 3.0
@@ -41,7 +41,7 @@ class Watchdog:
     def __init__(
         self,
         tasks: Tasks,
-        on_abandoned: Callable[[Execution, Result], None],
+        on_abandoned: Callable[[Execution, CallResult], None],
         on_hung: Callable[[str, int], None],
     ) -> None:
         """`on_hung` hears by how much a handler's number of hung runs has changed."""
@@ -77,7 +77,7 @@ class Watchdog:
         self._on_hung(execution.handler.name, 1)
         execution.when_over(lambda: self._forget(execution))
 
-    def obstacle_for(self, call: Call) -> Result | None:
+    def obstacle_for(self, call: Call) -> CallResult | None:
         """A hung run keeps its keys, and its dedupe claims."""
         event_id = call.message.events[call.place].event_id
         for execution, hung in self.hung.items():
@@ -90,7 +90,7 @@ class Watchdog:
             if (has_key or has_claim) and execution.is_running:
                 error = TimeoutError(f"{name} ran out of time on this key, and has not returned")
                 reason = Reason.OWN_THREAD if is_own else Reason.HUNG_KEY
-                return Result(error, reason, overdue=hung.overdue)
+                return CallResult(error, reason, overdue=hung.overdue)
         return None
 
     def is_overdue(self, handler: str) -> bool:
@@ -122,7 +122,9 @@ class Watchdog:
         for execution in [each for each, ends in self._timed.items() if ends <= now]:
             if execution.has_timed_out:  # It has ignored the cancellation, so go on without it.
                 self.unwatch(execution)
-                self._on_abandoned(execution, Result(execution.failed(execution.timeout_error())))
+                self._on_abandoned(
+                    execution, CallResult(execution.failed(execution.timeout_error()))
+                )
             elif now < execution.ends:
                 self._timed[execution] = execution.ends
                 if not execution.handler.schedule:  # A job may well take hours.

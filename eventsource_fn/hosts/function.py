@@ -18,12 +18,12 @@ from ..app.manifest import Manifest
 from ..app.text import describe, one_line
 from ..app.variables import DEAD_LETTERS, LOG_FORMAT, TIMEOUT, default_emit_to, warn_of_unknown
 from ..brokers.port import DeadLetterWriter
-from ..brokers.publisher import Publisher, outlet_of
-from ..engine.intake import Intake, Outlets
-from ..engine.letters import Cause
-from ..engine.progress import Progress
-from ..engine.threads import ThreadCall
-from ..engine.values import DONE, Delivery, Outcome, Publish, Source, Verdict, WriteDeadLetter
+from ..brokers.publisher import Publisher, emitting_to
+from ..concurrency.threads import ThreadCall
+from ..delivery.letters import Cause
+from ..delivery.progress import Progress
+from ..delivery.values import DONE, Delivery, Outcome, Publish, Source, Verdict, WriteDeadLetter
+from ..engine.binding import Binding, Callbacks
 from ..stores import open_store
 from ..stores.port import Store
 from ..stores.progress import StoredProgress
@@ -59,7 +59,7 @@ class Host:
         # `run-local --template` and `invoke` replace some of these six.
         self.outage_limit: float | None = None
         self.report: Callable[[Verdict], object] | None = None
-        self.publish: Publish | None = outlet_of(self._publisher) if self._publisher else None
+        self.publish: Publish | None = emitting_to(self._publisher) if self._publisher else None
         self.dead_letter: WriteDeadLetter | None = None
         self.open_store: Callable[[Manifest], Store | None] = open_store
         self.keeps_progress = True
@@ -118,9 +118,9 @@ class Host:
         service = await self.start()
         # Handlers that are cut off get most of the margin to clean up; the answer needs the rest.
         margin = min(max(seconds_left / 10, 0.1), 1.0)
-        intake = service.open(
+        binding = service.bind(
             source,
-            Outlets(report=self.report, publish=self.publish, dead_letter=self.dead_letter),
+            Callbacks(report=self.report, publish=self.publish, dead_letter=self.dead_letter),
             is_worker=False,
             outage_limit=self.outage_limit,
             deadline=ends - margin,
@@ -131,13 +131,13 @@ class Host:
             service.progress = None
         elif service.progress:
             keep = functools.partial(
-                _keep, service.progress, intake, redelivered, ends - margin / 4
+                _keep, service.progress, binding, redelivered, ends - margin / 4
             )
-        verdicts = await service.run(intake, deliveries, margin * 0.75, keep)
+        verdicts = await service.run(binding, deliveries, margin * 0.75, keep)
         # The platform may freeze the process as soon as it has its answer.
-        if intake.telemetry and (self._hung_flush is None or self._hung_flush.has_returned):
+        if binding.telemetry and (self._hung_flush is None or self._hung_flush.has_returned):
             budget = min(max(ends - time.monotonic(), 0) / 2, _LONGEST_FLUSH)
-            flush = ThreadCall(intake.telemetry.flush, (budget,))
+            flush = ThreadCall(binding.telemetry.flush, (budget,))
             try:
                 await asyncio.wait_for(flush.result(), budget)
             except TimeoutError:
@@ -162,7 +162,7 @@ class Host:
 
 async def _keep(
     store: StoredProgress,
-    intake: Intake,
+    binding: Binding,
     redelivered: Redelivered,
     ends: float,
     verdicts: list[Verdict],
@@ -172,12 +172,12 @@ async def _keep(
     for verdict, comes_back in zip(verdicts, redelivered(verdicts), strict=True):
         delivery, progress = verdict.delivery, verdict.progress
         if not comes_back:
-            writes += [store.keep(intake, delivery, None)] if delivery.is_in_store else []
+            writes += [store.keep(binding, delivery, None)] if delivery.is_in_store else []
         elif verdict.outcome in (Outcome.ACKED, Outcome.DEAD_LETTERED):
             if not delivery.progress.is_done:
-                writes.append(store.keep(intake, delivery, Progress(is_done=True)))
+                writes.append(store.keep(binding, delivery, Progress(is_done=True)))
         elif progress and (progress.is_partly_done or delivery.is_in_store):
-            writes.append(store.keep(intake, delivery, progress))
+            writes.append(store.keep(binding, delivery, progress))
     if writes:
         try:
             await asyncio.wait_for(asyncio.gather(*writes), min(ends - time.monotonic(), 60))

@@ -13,9 +13,9 @@ from ..app.events import Event
 from ..app.manifest import Manifest
 from ..app.models import own_object
 from ..codec.encoding import Outgoing, encode
+from ..delivery.values import MEMORY, Delivery, Publish, Source, Verdict, raise_unless_done
 from ..engine import telemetry
-from ..engine.intake import Outlets
-from ..engine.values import MEMORY, Delivery, Publish, Source, Verdict, raise_unless_done
+from ..engine.binding import Callbacks
 from ..stores.memory import MemoryStore
 from .service import Service, overrides, stand_ins
 
@@ -51,7 +51,7 @@ class InProcess:
         async def deliver_here(emitted: Sequence[Outgoing]) -> None:
             # Not awaited: an emitted event may need the key that its cause still holds.
             with _publishing([each.event for each in emitted]) as more:
-                service.engine.submit(intake, more)
+                service.engine.submit(binding, more)
 
         manifest = self._describe()
         # On the shared service, a call from one of its handlers would wait for its own caller's
@@ -64,10 +64,10 @@ class InProcess:
             if shared and shared is not service:
                 await shared.start(manifest)  # It keeps the lifespans open afterwards.
             await service.start(manifest)
-            outlets = Outlets(publish=deliver_here if source.shared else publish)
-            intake = service.open(source, outlets, is_worker=False)
-            intake.context.run(_in_handler.set, True)
-            return await service.run(intake, deliveries)
+            callbacks = Callbacks(publish=deliver_here if source.shared else publish)
+            binding = service.bind(source, callbacks, is_worker=False)
+            binding.context.run(_in_handler.set, True)
+            return await service.run(binding, deliveries)
         finally:
             await self._release(service)
 

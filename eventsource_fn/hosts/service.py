@@ -1,6 +1,6 @@
 """A running app: it owns the lifespans, engine, clients and every task, and fails as one.
 
-A worker, a function and `app.dispatch` each make one, and give it their source and their outlets.
+A worker, a function and `app.dispatch` each make one, and bind it to their source.
 """
 
 from __future__ import annotations
@@ -22,13 +22,13 @@ from ..app.manifest import Manifest
 from ..app.signatures import Function
 from ..app.text import describe
 from ..codec.decoding import Decoder
-from ..engine.clock import Clock
+from ..concurrency.clock import Clock
+from ..concurrency.tasks import Tasks
+from ..delivery.values import Delivery, Readings, Source, Verdict
+from ..engine.binding import Binding, Callbacks
 from ..engine.decide import Rules
 from ..engine.engine import Engine
-from ..engine.intake import Intake, Outlets
 from ..engine.message import Message
-from ..engine.tasks import Tasks
-from ..engine.values import Delivery, Readings, Source, Verdict
 from ..engine.watchdog import CLEANUP_SECONDS
 from ..stores.port import Store
 from ..stores.progress import StoredProgress
@@ -64,7 +64,7 @@ class Service:
         self.paused_by: str | None = None  # the handler that keeps a worker from fetching
         self._store = store
         self._on_failure = on_failure
-        self._intakes: WeakSet[Intake] = WeakSet()
+        self._bindings: WeakSet[Binding] = WeakSet()
         self._lifespans: dict[Lifespan, None] = {}
         self._clients = AsyncExitStack()
         self._failure: asyncio.Future[None] | None = None  # raises the cause, once that is known
@@ -80,8 +80,8 @@ class Service:
         if not (manifest := self.manifest):
             return None
         names, queues = [it.name for it in manifest.handlers_and_jobs], self.engine.scheduler.queues
-        down = {name: queues[name].health.down_since is not None for name in names}
-        in_hand = sum(len(intake.unsettled) for intake in self._live_intakes())
+        down = {name: queues[name].outage.down_since is not None for name in names}
+        in_hand = sum(len(binding.unsettled) for binding in self._live_bindings())
         return Readings(manifest.name, in_hand, self.backlog, down, self.paused_by)
 
     def own(self, close: Callable[[], Awaitable[object]]) -> None:
@@ -109,68 +109,68 @@ class Service:
         self.progress = StoredProgress(self._store, manifest) if self._store else None
         self.manifest = self._started = manifest
 
-    def open(
+    def bind(
         self,
         source: Source,
-        outlets: Outlets,
+        callbacks: Callbacks,
         *,
         is_worker: bool,
         outage_limit: float | None = None,
         deadline: float = math.inf,
         platform: object = None,
-    ) -> Intake:
+    ) -> Binding:
         """Once it has started. `outage_limit` replaces the app's."""
         manifest, policy = self._started, self._started.policy
         rules = Rules.of(
             source,
             policy if outage_limit is None else replace(policy, outage_limit=outage_limit),
             is_worker=is_worker,
-            has_dlq=outlets.dead_letter is not None,
+            has_dlq=callbacks.dead_letter is not None,
             keeps_unknown=manifest.keeps_unknown,
         )
-        intake = Intake(rules, outlets, source.group or manifest.name, deadline, platform)
-        self._intakes.add(intake)
-        if intake.telemetry:
-            intake.telemetry.services.add(self)
-        return intake
+        binding = Binding(rules, callbacks, source.group or manifest.name, deadline, platform)
+        self._bindings.add(binding)
+        if binding.telemetry:
+            binding.telemetry.services.add(self)
+        return binding
 
-    async def submit(self, intake: Intake, deliveries: Sequence[Delivery]) -> list[Message]:
-        if self.progress and intake.rules.source.retries:
-            await self.progress.recall(intake, deliveries)
-        return self.engine.submit(intake, deliveries)
+    async def submit(self, binding: Binding, deliveries: Sequence[Delivery]) -> list[Message]:
+        if self.progress and binding.rules.source.retries:
+            await self.progress.recall(binding, deliveries)
+        return self.engine.submit(binding, deliveries)
 
     async def run(
         self,
-        intake: Intake,
+        binding: Binding,
         deliveries: Sequence[Delivery],
         cleanup: float = CLEANUP_SECONDS,
         afterwards: Callable[[list[Verdict]], Coroutine[Any, Any, None]] | None = None,
     ) -> list[Verdict]:
-        """The last verdict of each delivery, within `cleanup` seconds of the intake's deadline.
+        """The last verdict of each delivery, within `cleanup` seconds of the binding's deadline.
 
         `afterwards` gets them too, and runs while the handlers that were cut off clean up.
         """
-        messages = await self.submit(intake, deliveries)
+        messages = await self.submit(binding, deliveries)
         try:
-            await intake.wait(intake.seconds_left)
+            await binding.wait(binding.seconds_left)
         finally:
-            self._cut_off(intake)
+            self._cut_off(binding)
             verdicts = [message.verdict for message in messages if message.verdict]
-            cleaning = _clean_up(intake, cleanup)
+            cleaning = _clean_up(binding, cleanup)
             await (asyncio.gather(cleaning, afterwards(verdicts)) if afterwards else cleaning)
-        await self.raise_failure(intake.seconds_left)
+        await self.raise_failure(binding.seconds_left)
         return verdicts
 
     async def stop(self, grace: float) -> None:
         """Start nothing more, and give what is running `grace` seconds."""
         self._stop_all(cuts_off=not grace)
-        intakes = list(self._intakes)
+        bindings = list(self._bindings)
         try:
-            await asyncio.gather(*(intake.wait(grace) for intake in intakes))
+            await asyncio.gather(*(binding.wait(grace) for binding in bindings))
         finally:
-            for intake in intakes:
-                self._cut_off(intake)
-            await asyncio.gather(*(_clean_up(intake, CLEANUP_SECONDS) for intake in intakes))
+            for binding in bindings:
+                self._cut_off(binding)
+            await asyncio.gather(*(_clean_up(binding, CLEANUP_SECONDS) for binding in bindings))
 
     async def raise_failure(self, within: float = math.inf) -> None:
         """A dying lifespan raises its cause only once it has exited, which may take too long."""
@@ -190,10 +190,10 @@ class Service:
             self.engine.close()
             await self.tasks.close(CLEANUP_SECONDS)
 
-    def _live_intakes(self) -> list[Intake]:
+    def _live_bindings(self) -> list[Binding]:
         while True:
             with suppress(RuntimeError):  # The loop's thread has added one meanwhile.
-                return list(self._intakes)
+                return list(self._bindings)
 
     def _fail(self, error: Exception) -> None:
         if self._failure:
@@ -215,17 +215,17 @@ class Service:
 
     def _stop_all(self, *, cuts_off: bool) -> None:
         self.manifest, self.engine.is_stopping = None, True
-        for intake in list(self._intakes):
-            self.engine.stop(intake.unsettled.values(), cuts_off=cuts_off)
+        for binding in list(self._bindings):
+            self.engine.stop(binding.unsettled.values(), cuts_off=cuts_off)
 
-    def _cut_off(self, intake: Intake) -> None:
-        if intake.unsettled:
-            self.engine.stop(intake.unsettled.values(), cuts_off=True)
-        for hook in intake.hooks:
+    def _cut_off(self, binding: Binding) -> None:
+        if binding.unsettled:
+            self.engine.stop(binding.unsettled.values(), cuts_off=True)
+        for hook in binding.hooks:
             hook.cancel()
 
 
-async def _clean_up(intake: Intake, seconds: float) -> None:
-    if intake.cleanups and (await asyncio.wait(intake.cleanups, timeout=seconds))[1]:
+async def _clean_up(binding: Binding, seconds: float) -> None:
+    if binding.cleanups and (await asyncio.wait(binding.cleanups, timeout=seconds))[1]:
         log.warning("a handler that was cancelled has not ended within %g s", seconds)
-        intake.cleanups.clear()
+        binding.cleanups.clear()

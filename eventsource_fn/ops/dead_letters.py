@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from .. import brokers
 from ..app.errors import ConfigurationError
 from ..app.units import per_second
-from ..engine.letters import DeadLetter
-from ..engine.progress import LETTER_PROGRESS
+from ..delivery.letters import DeadLetter
+from ..delivery.progress import LETTER_PROGRESS
 from .selection import Filters, Selection
 
 Progress = Callable[[Sequence[DeadLetter]], object]

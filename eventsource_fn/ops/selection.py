@@ -9,7 +9,7 @@ from typing import TypedDict
 import msgspec
 
 from ..app.errors import ConfigurationError
-from ..engine.letters import DeadLetter
+from ..delivery.letters import DeadLetter
 
 
 class Filters(TypedDict, total=False):

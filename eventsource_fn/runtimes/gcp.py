@@ -10,7 +10,7 @@ from typing import Any
 
 from ..app.application import App
 from ..app.errors import ConfigurationError
-from ..engine.threads import background_loop
+from ..concurrency.threads import background_loop
 from ..hosts.function import Host
 from . import webhook
 from .guard import Guard

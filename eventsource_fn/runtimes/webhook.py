@@ -19,8 +19,8 @@ from ..brokers.gcp.wire import Pushed, last_part
 from ..brokers.letters import whole_number
 from ..codec.content import from_base64
 from ..codec.encoding import TRACE_HEADERS
-from ..engine.progress import LETTER_PROGRESS
-from ..engine.values import DONE, REPLAY_COUNT, REPLAY_GROUP, Delivery, Source
+from ..delivery.progress import LETTER_PROGRESS
+from ..delivery.values import DONE, REPLAY_COUNT, REPLAY_GROUP, Delivery, Source
 from ..hosts.function import Host
 
 log = logging.getLogger("eventsource_fn")
@@ -32,8 +32,15 @@ OK, FAILED = 200, 500
 
 # All others are left out, so that no credential reaches a handler's log or a dead letter.
 _KEPT_HEADERS = (
-    *("ce-", "x-goog-pubsub-", "x-cloudscheduler", "event_type", "event_id"),
-    *("eventtype", "content-type", "content-encoding", *TRACE_HEADERS),
+    "ce-",
+    "x-goog-pubsub-",
+    "x-cloudscheduler",
+    "event_type",
+    "event_id",
+    "eventtype",
+    "content-type",
+    "content-encoding",
+    *TRACE_HEADERS,
 )
 _REPLAY_ATTRIBUTES = (REPLAY_GROUP, REPLAY_COUNT, LETTER_PROGRESS)
 

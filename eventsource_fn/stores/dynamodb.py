@@ -13,7 +13,7 @@ from ..app.errors import BrokerError
 from ..app.policy import backoff
 from ..brokers.address import Address
 from ..brokers.aws.client import Client
-from ..brokers.coalescing import Coalescer
+from ..concurrency.coalescing import Coalescer
 from ..engine.dedupe import Status
 
 _DONE = "done"

@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Sequence
 
 from ..app.manifest import Manifest
 from ..app.text import describe
-from ..engine.intake import Intake
-from ..engine.progress import Progress, progress_in
-from ..engine.values import Delivery
+from ..delivery.progress import Progress, progress_in
+from ..delivery.values import Delivery
+from ..engine.binding import Binding
 from .port import Store
 
 log = logging.getLogger("eventsource_fn")
@@ -24,29 +24,29 @@ class StoredProgress:
         self._has_siblings = manifest.has_siblings
         self._is_failing = False
 
-    async def recall(self, intake: Intake, deliveries: Sequence[Delivery]) -> None:
+    async def recall(self, binding: Binding, deliveries: Sequence[Delivery]) -> None:
         """For those that may be redeliveries of a message that was left partly done."""
-        rules, source = intake.rules, intake.rules.source
+        rules, source = binding.rules, binding.rules.source
         # In a function, a message that is done can come again with the rest of its batch.
         is_batched = not rules.is_worker and (source.ordered or len(deliveries) > 1)
-        if asked := [
+        if redelivered := [
             each
             for each in deliveries
             if (each.attempt > 1 and not source.keeps_progress)
             or (each.may_be_redelivered and (self._has_siblings or is_batched))
         ]:
-            reads = asyncio.gather(*(self._read(intake, each) for each in asked))
-            await self._try(asyncio.wait_for(reads, min(_READ_SECONDS, intake.seconds_left / 4)))
+            reads = asyncio.gather(*(self._read(binding, each) for each in redelivered))
+            await self._try(asyncio.wait_for(reads, min(_READ_SECONDS, binding.seconds_left / 4)))
 
-    async def keep(self, intake: Intake, delivery: Delivery, progress: Progress | None) -> None:
+    async def keep(self, binding: Binding, delivery: Delivery, progress: Progress | None) -> None:
         """None removes the record that it has, if any."""
         if progress or delivery.is_in_store:
             delivery.is_in_store = progress is not None
-            key, text = _key_of(intake, delivery), progress.text() if progress else None
+            key, text = _key_of(binding, delivery), progress.text() if progress else None
             await self._try(self._store.write_progress(key, text, self._seconds))
 
-    async def _read(self, intake: Intake, delivery: Delivery) -> None:
-        if text := await self._store.read_progress(_key_of(intake, delivery)):
+    async def _read(self, binding: Binding, delivery: Delivery) -> None:
+        if text := await self._store.read_progress(_key_of(binding, delivery)):
             delivery.progress, delivery.is_in_store = progress_in(text), True
 
     async def _try(self, request: Awaitable[object]) -> None:
@@ -59,6 +59,6 @@ class StoredProgress:
             log.log(level, text, describe(error))
 
 
-def _key_of(intake: Intake, delivery: Delivery) -> str:
-    source = delivery.source or intake.rules.source.name
-    return delivery.digest("progress", intake.group, source, delivery.unique_id)
+def _key_of(binding: Binding, delivery: Delivery) -> str:
+    source = delivery.source or binding.rules.source.name
+    return delivery.digest("progress", binding.group, source, delivery.unique_id)

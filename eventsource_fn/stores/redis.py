@@ -8,8 +8,8 @@ from itertools import chain
 from typing import Any
 
 from ..brokers.address import Address
-from ..brokers.coalescing import Coalescer
 from ..brokers.redis.client import Script, Server, replies_of
+from ..concurrency.coalescing import Coalescer
 from ..engine.dedupe import STORE_TIMEOUT, Status
 
 _Arguments = tuple[tuple[str, str], tuple[str, int]]  # two keys, and a value and its time in ms

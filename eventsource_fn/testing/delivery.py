@@ -24,14 +24,14 @@ from ..brokers import EMULATIONS
 from ..brokers.publisher import publish_with
 from ..codec.emitting import Outbox
 from ..codec.encoding import NO_HEADERS, Outgoing
-from ..engine.letters import DeadLetter
-from ..engine.threads import is_in_event_loop
-from ..engine.values import Publish, Verdict
+from ..concurrency.threads import is_in_event_loop
+from ..delivery.letters import DeadLetter
+from ..delivery.values import Publish, Verdict
 from ..hosts import service
+from ..hosts.worker.cron import WallClock
 from ..hosts.worker.emulated import EmulatedRunner
 from ..hosts.worker.options import Options
 from ..hosts.worker.runner import Observer
-from ..hosts.worker.scheduler import WallClock
 from ..stores.port import Store
 from .bodies import Body, message_of
 

@@ -14,7 +14,7 @@ from typing import Any
 from ..app.application import App, manifest_of
 from ..app.context import Context
 from ..app.errors import RetryLater
-from ..engine.threads import is_in_event_loop
+from ..concurrency.threads import is_in_event_loop
 from .bodies import Body, message_of
 from .delivery import FROM_LIFESPAN, Overrides, deliver_async
 

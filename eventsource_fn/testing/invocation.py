@@ -6,9 +6,9 @@ from typing import Any
 
 from ..app.application import App
 from ..app.errors import HandlerDispatchError
-from ..engine.letters import Cause
-from ..engine.threads import is_in_event_loop
-from ..engine.values import Delivery, publish_nowhere
+from ..concurrency.threads import is_in_event_loop
+from ..delivery.letters import Cause
+from ..delivery.values import Delivery, publish_nowhere
 from ..hosts.function import Host
 from ..runtimes import aws
 from ..runtimes.aws.payloads import LambdaContext

@@ -17,7 +17,7 @@ from aiokafka.record.util import calc_crc32c
 
 from eventsource_fn import App, BrokerError, ConfigurationError, Context
 from eventsource_fn.brokers.kafka.offsets import Offsets
-from eventsource_fn.engine.values import Delivery
+from eventsource_fn.delivery.values import Delivery
 from tests.support import until
 from tests.support.buses import Bus
 from tests.support.kafka_mock import FIND_COORDINATOR, JOIN_GROUP, OFFSET_COMMIT, PRODUCE

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from eventsource_fn import App, BrokerError, ConfigurationError, Event, Publisher, brokers
 from eventsource_fn.brokers.gcp import status, wire
 from eventsource_fn.brokers.gcp.client import Client
-from eventsource_fn.engine.letters import Cause
+from eventsource_fn.delivery.letters import Cause
 from tests.support import ROOT, until
 from tests.support.command import cli
 from tests.support.orders import Order, Shipped, body, make_app, order

@@ -8,8 +8,8 @@ import pytest
 
 from eventsource_fn import App, BrokerError, ConfigurationError, Context, DeadLetters, Publisher
 from eventsource_fn.brokers.rabbitmq import link
-from eventsource_fn.engine.progress import Progress
-from eventsource_fn.engine.values import Outcome, Verdict
+from eventsource_fn.delivery.progress import Progress
+from eventsource_fn.delivery.values import Outcome, Verdict
 from tests.support import until
 from tests.support.buses import Bus
 from tests.support.orders import Order, Shipped, body, make_app, order

@@ -13,12 +13,13 @@ from eventsource_fn.app.errors import (
     RetryLater,
 )
 from eventsource_fn.app.policy import RetryPolicy
+from eventsource_fn.delivery.values import MEMORY, Delivery, Source
 from eventsource_fn.engine.decide import (
+    CallResult,
     Condition,
     Decision,
     Facts,
     Reason,
-    Result,
     Rules,
     Step,
     decide,
@@ -27,7 +28,6 @@ from eventsource_fn.engine.decide import (
     is_for_another_group,
     last_outcome,
 )
-from eventsource_fn.engine.values import MEMORY, Delivery, Source
 
 QUEUE = Source(system="queue")
 BUS = Source(system="bus", group="orders", shared=True, keeps_progress=True)
@@ -36,25 +36,25 @@ FIFO = replace(QUEUE, ordered=True)
 TICKS = Source(system="schedule", retry_in_place=True, logs_failures=True)
 DIRECT = replace(QUEUE, refuses_untyped=True)
 
-FAILED = Result(ValueError())
-PERMANENT = Result(PermanentError())
-LATER = Result(RetryLater(30))
-CLAIMED = Result(ClaimedElsewhereError(), Reason.CLAIM)
-NO_STORE = Result(BrokerError(), Reason.STORE)
-UNSENT = Result(BrokerError(), Reason.SEND)
-UNKNOWN = Result(NoHandlerError())
-NEAR_MISS = Result(NoHandlerError())
+FAILED = CallResult(ValueError())
+PERMANENT = CallResult(PermanentError())
+LATER = CallResult(RetryLater(30))
+CLAIMED = CallResult(ClaimedElsewhereError(), Reason.CLAIM)
+NO_STORE = CallResult(BrokerError(), Reason.STORE)
+UNSENT = CallResult(BrokerError(), Reason.SEND)
+UNKNOWN = CallResult(NoHandlerError())
+NEAR_MISS = CallResult(NoHandlerError())
 NEAR_MISS.error.is_near_miss = True
-ELSEWHERE = Result(NoHandlerError(), Reason.ELSEWHERE)
-MISSING = Result(NoHandlerError(), Reason.MISSING)
+ELSEWHERE = CallResult(NoHandlerError(), Reason.ELSEWHERE)
+MISSING = CallResult(NoHandlerError(), Reason.MISSING)
 
 
 def group(*errors):
-    return Result(ExceptionGroup("tasks", errors))
+    return CallResult(ExceptionGroup("tasks", errors))
 
 
 def hung(reason, overdue):
-    return Result(TimeoutError(), reason, overdue=overdue)
+    return CallResult(TimeoutError(), reason, overdue=overdue)
 
 
 def worker(source=BUS, has_dlq=True, keeps_unknown=False, **policy):
@@ -103,21 +103,21 @@ TABLE = {
         (PERMANENT, call(), worker(), "give up 1"),
         (group(PermanentError(), PermanentError()), call(), worker(), "give up 1"),
         (group(PermanentError(), ValueError()), call(), worker(), "retry 1"),
-        (Result(DeserializationError()), ABSENT, worker(), "give up 1"),
+        (CallResult(DeserializationError()), ABSENT, worker(), "give up 1"),
     ],
     "order": [
         (FAILED, in_place(2), worker(STREAM), "retry 2 in place with its key"),
         (FAILED, in_place(4), worker(STREAM), "give up 8"),
         (FAILED, call(2), function(FIFO), "retry 2 with its key"),
         (PERMANENT, call(), function(FIFO, has_dlq=False), "give up 1 with its key"),
-        (Result(obstacle=Reason.KEY), call(), worker(), "key in place with its key"),
+        (CallResult(obstacle=Reason.KEY), call(), worker(), "key in place with its key"),
     ],
     "retry later": [
-        (LATER, call(4, asked=99), worker(), "asked 30"),
-        (LATER, call(asked=100), worker(), "retry 30"),
-        (LATER, call(batch_size=9), worker(), "asked 30"),
-        (LATER, down(4, asked=100), worker(), "give up 30"),
-        (LATER, in_place(1), function(STREAM), "asked 30 with its key"),
+        (LATER, call(4, postponements=99), worker(), "retry later 30"),
+        (LATER, call(postponements=100), worker(), "retry 30"),
+        (LATER, call(batch_size=9), worker(), "retry later 30"),
+        (LATER, down(4, postponements=100), worker(), "give up 30"),
+        (LATER, in_place(1), function(STREAM), "retry later 30 with its key"),
         (LATER, call(101), function(), "give up 60"),
     ],
     "batches": [
@@ -139,7 +139,7 @@ TABLE = {
         (FAILED, in_place(1, seconds_left=2), function(STREAM), "retry 0.5 in place with its key"),
         (FAILED, in_place(3, seconds_left=2), function(STREAM), "retry 1 in place with its key"),
         (FAILED, in_place(1, seconds_left=-1), function(STREAM), "retry in place with its key"),
-        (Result(obstacle=Reason.STOP), call(), function(), "hand back with its key"),
+        (CallResult(obstacle=Reason.STOP), call(), function(), "hand back with its key"),
     ],
     "another worker has the message": [
         (PERMANENT, call(4, is_revoked=True), worker(), "hand back with its key"),

@@ -324,7 +324,7 @@ async def test_an_ordering_key_that_raises_fails_only_its_event():
 
 def test_async_handlers_are_reported_in_the_order_of_their_events(monkeypatch):
     # On a busy machine, a pause for the event loop could fall between any two of them.
-    monkeypatch.setattr("eventsource_fn.engine.bursts._LONGEST_BURST", 3600)
+    monkeypatch.setattr("eventsource_fn.concurrency.bursts._LONGEST_BURST", 3600)
     app = App("orders")
 
     @app.handler

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 import pytest
 
 from eventsource_fn import App, ConfigurationError, Depends, Event, PermanentError
-from eventsource_fn.engine.values import Delivery, Source
+from eventsource_fn.delivery.values import Delivery, Source
 from eventsource_fn.hosts.function import Host
 from eventsource_fn.testing import deliver
 

@@ -187,5 +187,5 @@ def test_a_plain_app_imports_none_of_the_optional_features():
     )
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert "eventsource_fn.engine.invoke" in modules
-    optional = ("codec.models", "upcasting", "providers", "hooks", "gates", "batches", "pydantic")
+    optional = ("codec.models", "upcasting", "providers", "hooks", "middleware", "pydantic")
     assert [name for name in modules if name.endswith(optional)] == []

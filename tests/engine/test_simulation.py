@@ -16,8 +16,8 @@ from eventsource_fn.brokers.port import (
     DeadLetterWriter,
     TellsTypes,
 )
-from eventsource_fn.engine.clock import Clock
-from eventsource_fn.engine.values import DONE
+from eventsource_fn.concurrency.clock import Clock
+from eventsource_fn.delivery.values import DONE
 from eventsource_fn.hosts.worker.emulated import EmulatedRunner
 from eventsource_fn.hosts.worker.options import Options
 from eventsource_fn.hosts.worker.runner import Runner

@@ -34,7 +34,7 @@ class Log(Observer):
         self.is_started = True
 
     def attempt(self, verdict):
-        if verdict.outcome != "held" and not verdict.is_only_a_wait:
+        if verdict.outcome != "handed_back" and not verdict.is_only_a_wait:
             self.verdicts.append(verdict)
 
     def outcomes(self, event_id=None):

@@ -14,7 +14,7 @@ import time
 from contextlib import contextmanager
 from unittest import mock
 
-from eventsource_fn.engine import threads
+from eventsource_fn.concurrency import threads
 
 _this_thread = threading.local()
 

@@ -14,7 +14,7 @@ from botocore.loaders import create_loader
 
 from ...app.errors import BrokerError, ConfigurationError
 from ...app.policy import backoff
-from ...engine.threads import in_thread
+from ...concurrency.threads import in_thread
 from ..address import Address
 from ..merging import Merger
 from ..port import CONNECT_TIMEOUT

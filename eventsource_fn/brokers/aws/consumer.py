@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from ...app.errors import ConfigurationError
-from ...engine.values import Delivery, Verdict
+from ...delivery.values import Delivery, Verdict
 from ..leases import Leases
 from ..port import Consumer, CountsCrashes, Settings, done_among
 from . import wire
@@ -94,11 +94,11 @@ class SqsConsumer(SqsSender, Consumer, CountsCrashes):
             await self.extend()
 
     async def extend(self) -> None:
-        asked_at = time.monotonic()
+        requested_at = time.monotonic()
         await self._hide_all(self._lease_seconds)
         await self._crashes.unmark(())
         if self.source.ordered:
-            self._leases.expire_at(asked_at + self._lease_seconds)
+            self._leases.expire_at(requested_at + self._lease_seconds)
         if self._set_apart:
             receipt = self._set_apart.receipt
             await self.hide(receipt.queue, [receipt.handle], min(4 * self._lease_seconds, 43_000))

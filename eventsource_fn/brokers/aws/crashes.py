@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from ...app.errors import BrokerError
-from ...engine.values import Delivery
+from ...delivery.values import Delivery
 from .sender import SqsSender
 
 log = logging.getLogger("eventsource_fn")

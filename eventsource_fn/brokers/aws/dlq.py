@@ -9,7 +9,7 @@ from itertools import islice
 
 from ...app.errors import BrokerError, ConfigurationError
 from ...app.text import one_line
-from ...engine.letters import DeadLetter
+from ...delivery.letters import DeadLetter
 from ..letters import Replays
 from ..port import DeadLetterBrowser, Settings
 from . import wire

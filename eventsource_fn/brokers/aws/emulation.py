@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ...codec.encoding import Message
-from ...engine.clock import FastForward
-from ...engine.letters import Cause
-from ...engine.progress import NO_PROGRESS
-from ...engine.values import Delivery, Verdict
+from ...concurrency.clock import FastForward
+from ...delivery.letters import Cause
+from ...delivery.progress import NO_PROGRESS
+from ...delivery.values import Delivery, Verdict
 from ..emulation import Emulation
 from ..port import DeadLetterWriter, Settings
 from . import wire

@@ -13,8 +13,8 @@ from botocore.exceptions import ClientError
 
 from ...app.errors import BrokerError
 from ...codec.encoding import Message
-from ...engine.letters import Cause
-from ...engine.values import Delivery
+from ...delivery.letters import Cause
+from ...delivery.values import Delivery
 from ..port import DeadLetterWriter, Sender, Settings
 from . import wire
 from .client import Client, chunks

@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from ...app.ids import derived_id
 from ...app.text import printable
 from ...codec.encoding import DOMAIN_HEADERS, PARTITION_KEY, TRACE_HEADERS, Message
-from ...engine.letters import Cause, DeadLetter
-from ...engine.values import REPLAY_COUNT, Delivery, Source
+from ...delivery.letters import Cause, DeadLetter
+from ...delivery.values import REPLAY_COUNT, Delivery, Source
 from ..letters import as_text, cause_fields, progress_field, read_letter, whole_number
 
 Entry = dict[str, Any]

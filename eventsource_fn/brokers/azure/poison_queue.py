@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from azure.core.exceptions import ResourceNotFoundError
 
-from ...engine.letters import DeadLetter
+from ...delivery.letters import DeadLetter
 from ..keyed import send_by_key
 from ..letters import Replays
 from ..port import DeadLetterBrowser, Settings

@@ -16,8 +16,8 @@ from ...app.errors import ConfigurationError
 from ...app.ids import derived_id
 from ...app.text import clip
 from ...codec.encoding import PARTITION_KEY, Message
-from ...engine.letters import Cause
-from ...engine.values import Delivery
+from ...delivery.letters import Cause
+from ...delivery.values import Delivery
 from ..keyed import send_by_key
 from ..letters import cause_fields
 from ..port import CONNECT_TIMEOUT, SEND_TIMEOUT, DeadLetterWriter, Sender, Settings

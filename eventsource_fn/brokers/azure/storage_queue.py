@@ -11,8 +11,8 @@ from azure.storage.queue.aio import QueueClient
 
 from ...app.errors import BrokerError
 from ...codec.encoding import Message
-from ...engine.letters import Cause
-from ...engine.values import Delivery
+from ...delivery.letters import Cause
+from ...delivery.values import Delivery
 from ..keyed import send_by_key
 from ..port import CONNECT_TIMEOUT, SEND_TIMEOUT, DeadLetterWriter, Sender, Settings
 from . import wire

@@ -10,8 +10,8 @@ from datetime import datetime
 import msgspec
 from msgspec.structs import replace
 
-from ...engine.letters import Cause, DeadLetter
-from ...engine.values import REPLAY_COUNT, Delivery
+from ...delivery.letters import Cause, DeadLetter
+from ...delivery.values import REPLAY_COUNT, Delivery
 from ..letters import cause_fields, progress_field, read_letter
 
 MOST_BYTES = 64 * 1024

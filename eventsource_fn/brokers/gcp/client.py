@@ -69,7 +69,7 @@ class Client:
 
         if topic not in self._publishers:
             self._publishers[topic] = Merger(
-                *(partial(self._publish, topic), _is_refusal, wire.MOST_MESSAGES, wire.MOST_BYTES)
+                partial(self._publish, topic), _is_refusal, wire.MOST_MESSAGES, wire.MOST_BYTES
             )
 
         async def send(group: list[wire.Record]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from ...app.errors import BrokerError, ConfigurationError
-from ...engine.values import Delivery, Verdict
+from ...delivery.values import Delivery, Verdict
 from ..leases import Leases
 from ..port import Consumer, CountsCrashes, Settings, TellsTypes, done_among
 from . import wire
@@ -88,10 +88,10 @@ class PubSubConsumer(PubSubSender, Consumer, TellsTypes, CountsCrashes):
         # many seconds.
         if self._announcing is None or self._announcing.done():
             self._announcing = asyncio.create_task(self._announce())
-        asked_at = time.monotonic()
+        requested_at = time.monotonic()
         await self._hide(self._leases, self._lease_seconds)
         if self.source.ordered:
-            self._leases.expire_at(asked_at + self._lease_seconds)
+            self._leases.expire_at(requested_at + self._lease_seconds)
 
     async def is_handled(self, event_type: str) -> bool:
         return await self._marks.is_handled(event_type)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from ...engine.letters import DeadLetter
+from ...delivery.letters import DeadLetter
 from ..letters import Replays
 from ..port import DeadLetterBrowser, Settings
 from . import wire

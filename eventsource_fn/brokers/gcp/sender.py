@@ -8,8 +8,8 @@ from contextlib import suppress
 from google.api_core.exceptions import PermissionDenied
 
 from ...codec.encoding import Message
-from ...engine.letters import Cause
-from ...engine.values import Delivery
+from ...delivery.letters import Cause
+from ...delivery.values import Delivery
 from ..port import CONNECT_TIMEOUT, DeadLetterWriter, Sender, Settings
 from . import wire
 from .client import Client

@@ -24,14 +24,14 @@ class PubSubStatus(PubSubSender, Inspector):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._monitoring: Any = None
-        self._backlog, self._asked_at = 0, -math.inf
+        self._backlog, self._requested_at = 0, -math.inf
 
     async def backlog(self) -> int:
         if self.client.emulator:
             raise BrokerError("Google's emulator has no metrics")
-        if time.monotonic() > self._asked_at + _SAMPLE_SECONDS:
+        if time.monotonic() > self._requested_at + _SAMPLE_SECONDS:
             self._backlog = sum([await self._count(it) for it in self.names.subscriptions])
-            self._asked_at = time.monotonic()
+            self._requested_at = time.monotonic()
         return self._backlog
 
     async def status(self) -> Status:

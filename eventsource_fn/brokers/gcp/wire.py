@@ -16,8 +16,8 @@ from ...app.text import clip, one_line
 from ...codec.content import from_base64
 from ...codec.encoding import Message
 from ...codec.envelopes.pubsub import headers_of
-from ...engine.letters import Cause, DeadLetter
-from ...engine.values import REPLAY_COUNT, REPLAY_GROUP, Delivery, Source
+from ...delivery.letters import Cause, DeadLetter
+from ...delivery.values import REPLAY_COUNT, REPLAY_GROUP, Delivery, Source
 from ..letters import cause_fields, progress_field, read_letter, whole_number
 from ..port import Settings
 

@@ -18,7 +18,7 @@ from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssigno
 
 from ...app.errors import BrokerError, ConfigurationError, FatalBrokerError
 from ...app.routes import ANY_TYPE
-from ...engine.values import Delivery, Verdict
+from ...delivery.values import Delivery, Verdict
 from ..port import (
     CONNECT_TIMEOUT,
     Consumer,

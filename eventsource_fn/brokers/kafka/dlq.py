@@ -12,7 +12,7 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 from msgspec.structs import replace
 
 from ...app.text import one_line
-from ...engine.letters import DeadLetter
+from ...delivery.letters import DeadLetter
 from ..letters import whole_number
 from ..port import SEND_TIMEOUT, DeadLetterBrowser
 from . import wire

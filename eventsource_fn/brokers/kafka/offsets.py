@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 
-from ...engine.values import Delivery
+from ...delivery.values import Delivery
 
 # A partition pauses at either bound. The first is half a worker's hand, which leaves the other
 # partitions room while the records of one wait.

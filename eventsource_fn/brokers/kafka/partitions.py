@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import msgspec
 
-from ...engine.values import SUSPECT_CRASHES, Delivery
+from ...delivery.values import SUSPECT_CRASHES, Delivery
 from .offsets import MOST_UNCOMMITTED, Offsets
 
 # After repeated crashes, records run alone until so many have finished and so long has passed.

@@ -107,7 +107,9 @@ class Reader:
                 assigned[tp].unreadable_until = time.monotonic() + _UNREADABLE_SECONDS
                 log.error(
                     "partition %d of %s waits at a record that cannot be unpacked: %s",
-                    *(tp.partition, tp.topic, describe(error)),
+                    tp.partition,
+                    tp.topic,
+                    describe(error),
                 )
             return {}
 
@@ -122,7 +124,10 @@ class Reader:
             if offset < start:
                 log.error(
                     "%d records of partition %d of %s were deleted before the group %s read them",
-                    *(start - offset, tp.partition, tp.topic, self._group),
+                    start - offset,
+                    tp.partition,
+                    tp.topic,
+                    self._group,
                 )
             elif offset > ends[tp] and tp in out_of_range:
                 log.error("partition %d of %s has shrunk; reading it again", tp.partition, tp.topic)

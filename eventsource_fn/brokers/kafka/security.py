@@ -10,7 +10,7 @@ from aiokafka.abc import AbstractTokenProvider
 
 from ...app.errors import ConfigurationError
 from ...app.text import describe
-from ...engine.threads import in_thread
+from ...concurrency.threads import in_thread
 from ..address import Address
 
 _MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER")

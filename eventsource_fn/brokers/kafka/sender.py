@@ -15,9 +15,9 @@ from aiokafka.protocol.admin import DescribeConfigsRequest
 from ...app.errors import BrokerError, ConfigurationError
 from ...codec.encoding import Message
 from ...codec.limits import MAX_BYTES
-from ...engine.letters import Cause
-from ...engine.tasks import errors_of
-from ...engine.values import Delivery
+from ...concurrency.tasks import errors_of
+from ...delivery.letters import Cause
+from ...delivery.values import Delivery
 from ..address import TLS_OPTIONS, Address
 from ..port import CONNECT_TIMEOUT, SEND_TIMEOUT, DeadLetterWriter, Sender, Settings
 from . import wire

@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 import msgspec
 
 from ...codec.encoding import PARTITION_KEY, Message
-from ...engine.letters import Cause, DeadLetter
-from ...engine.values import REPLAY_GROUP, Delivery, Source
+from ...delivery.letters import Cause, DeadLetter
+from ...delivery.values import REPLAY_GROUP, Delivery, Source
 from ..letters import as_text, cause_fields, progress_field, read_letter, whole_number
 from ..port import Settings
 

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ...app.errors import BrokerError, ConfigurationError
-from ...engine.progress import Progress
-from ...engine.values import Delivery, Verdict
+from ...delivery.progress import Progress
+from ...delivery.values import Delivery, Verdict
 from ..letters import whole_number
 from ..port import Consumer, CountsCrashes, Settings, TellsTypes, done_among
 from . import crashes, index, wire
 from .group import Membership
-from .inflow import Inflow
 from .properties import fits
+from .receiver import Receiver
 from .sender import RabbitSender
 
 log = logging.getLogger("eventsource_fn")
@@ -33,19 +33,19 @@ _MOST_RETURNS, _MOST_RETURNS_IN_ORDER = 2, 15
 class RabbitConsumer(RabbitSender, Consumer, CountsCrashes, TellsTypes):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._inflow = Inflow(settings)
+        self._receiver = Receiver(settings)
         self.source, self.prefetch = self.names.source, settings.prefetch
-        self._membership = Membership(settings, self.queues, self._inflow.link)
+        self._membership = Membership(settings, self.queues, self._receiver.link)
         self._notes_queue = f"{self.names.queue}.crashes"
         self._notes = crashes.CrashNotes(self._notes_queue, self.address, self._post_note)
         self._delays: dict[str, set[int]] = {}  # of the delay queues that each source has
         self._empty_looks = 0
 
     async def subscribe(self) -> None:
-        await self._inflow.open()
+        await self._receiver.open()
         try:
             await self._declare()
-            connection = self._inflow.channel.connection
+            connection = self._receiver.channel.connection
             if await self.queues.declare_if_allowed(self._notes_queue, crashes.ARGUMENTS):
                 with self.address.failing_to("connect to"):
                     await self._notes.use(await connection.channel())
@@ -57,7 +57,7 @@ class RabbitConsumer(RabbitSender, Consumer, CountsCrashes, TellsTypes):
                 )
             await self._membership.announce(connection)
         except BaseException:
-            self._inflow.channel = None
+            self._receiver.channel = None
             raise
 
     async def join(self) -> None:
@@ -69,13 +69,13 @@ class RabbitConsumer(RabbitSender, Consumer, CountsCrashes, TellsTypes):
         return await self._membership.is_handled(event_type)
 
     async def fetch(self, limit: int) -> list[Delivery]:
-        if self._inflow.channel is None:
+        if self._receiver.channel is None:
             self._empty_looks = 0
             await self.subscribe()
-        self._inflow.check()
+        self._receiver.check()
         if self.source.ordered and not await self._membership.activate():
             return []
-        if not (deliveries := await self._inflow.take(limit)):
+        if not (deliveries := await self._receiver.take(limit)):
             return []
         self._empty_looks = 0
         if redelivered := [each for each in deliveries if each.receipt[1].is_redelivered]:
@@ -97,7 +97,7 @@ class RabbitConsumer(RabbitSender, Consumer, CountsCrashes, TellsTypes):
         await (self._notes.post if is_alone else self._notes.drop)(crashes.subject_of(delivery))
 
     async def is_drained(self) -> bool:
-        if not self._inflow.is_empty or (self.source.ordered and not self._membership.is_active):
+        if not self._receiver.is_empty or (self.source.ordered and not self._membership.is_active):
             return False
         for queue in [*self._delay_queues, *self.names.sources]:
             if (found := await self.queues.look_up(queue)) is not None and found.message_count:
@@ -109,7 +109,7 @@ class RabbitConsumer(RabbitSender, Consumer, CountsCrashes, TellsTypes):
     async def close(self) -> None:
         with suppress(BrokerError):
             await self._notes.drop_all()
-        await self._inflow.close()
+        await self._receiver.close()
         await self._membership.leave()
         await super().close()
 
@@ -119,7 +119,7 @@ class RabbitConsumer(RabbitSender, Consumer, CountsCrashes, TellsTypes):
 
     async def _ack(self, deliveries: Sequence[Delivery]) -> None:
         if deliveries:
-            await self._inflow.ack(deliveries)
+            await self._receiver.ack(deliveries)
             await self._notes.settled(deliveries)
 
     async def _replace_by_copy(self, verdict: Verdict, progress: Progress) -> None:
@@ -148,7 +148,7 @@ class RabbitConsumer(RabbitSender, Consumer, CountsCrashes, TellsTypes):
     async def _pass_on(self, deliveries: list[Delivery]) -> list[Delivery]:
         """Move those that are to wait longer, or need a fresh copy. Returns the others."""
         most_returns = _MOST_RETURNS_IN_ORDER if self.source.ordered else _MOST_RETURNS
-        moves: defaultdict[str, dict[Delivery, wire.Parcel]] = defaultdict(dict)
+        moves: defaultdict[str, dict[Delivery, wire.AmqpMessage]] = defaultdict(dict)
         for each in deliveries:
             source, headers = each.receipt[0], each.headers
             if each.crashed_alone:
@@ -178,7 +178,9 @@ class RabbitConsumer(RabbitSender, Consumer, CountsCrashes, TellsTypes):
         return wire.delay_queue(source, step), left if left >= _LADDER[0] / 2 else 0
 
     async def _post_note(self, body: bytes) -> None:
-        await self.publish([wire.Parcel(body, "", {}, wire.Properties(None))], self._notes_queue)
+        await self.publish(
+            [wire.AmqpMessage(body, "", {}, wire.Properties(None))], self._notes_queue
+        )
 
     async def _declare(self) -> None:
         names = self.names

@@ -16,7 +16,7 @@ from typing import Any
 
 from ...app.errors import BrokerError
 from ...app.ids import derived_id
-from ...engine.values import Delivery
+from ...delivery.values import Delivery
 from ..address import Address
 from ..port import SEND_TIMEOUT
 from .queues import CLASSIC

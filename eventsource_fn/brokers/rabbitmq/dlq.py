@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...app.errors import BrokerError
-from ...engine.letters import DeadLetter
+from ...delivery.letters import DeadLetter
 from ..letters import whole_number
 from ..port import DeadLetterBrowser, Settings
 from . import wire
@@ -95,18 +95,18 @@ class RabbitDeadLetters(RabbitSender, DeadLetterBrowser):
             "and add ?dlq_is_unlimited=true to the URL"
         )
 
-    def _letter_of(self, parcel: wire.Parcel) -> DeadLetter:
+    def _letter_of(self, parcel: wire.AmqpMessage) -> DeadLetter:
         """One that the broker took from someone else's queue is theirs."""
         letter, origin = wire.letter_of(parcel), wire.queue_of_death(parcel)
         is_ours = not origin or origin.partition(".retry.")[0] in self.names.sources
         return letter if letter.group or is_ours else replace(letter, group=f"queue {origin}")
 
-    async def _replace(self, parcels: Sequence[wire.Parcel]) -> None:
+    async def _replace(self, parcels: Sequence[wire.AmqpMessage]) -> None:
         """By copies at the queue's end, whose count of returns starts afresh."""
         await self.publish([wire.exact_copy(each) for each in parcels], queue=self.names.dlq)
         await self._ack(parcels)
 
-    async def _ack(self, parcels: Sequence[wire.Parcel]) -> None:
+    async def _ack(self, parcels: Sequence[wire.AmqpMessage]) -> None:
         """With 32 commands under way to a quorum queue, a channel saves up further acks, and drops
         them when it closes. So one ack covers as many as it can, and the others are paced.
         """

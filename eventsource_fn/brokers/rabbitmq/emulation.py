@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...codec.encoding import Message
-from ...engine.clock import FastForward
-from ...engine.letters import Cause
-from ...engine.values import Delivery, Verdict
+from ...concurrency.clock import FastForward
+from ...delivery.letters import Cause
+from ...delivery.values import Delivery, Verdict
 from ..emulation import Emulation
 from ..port import DeadLetterWriter, Settings
 from . import wire

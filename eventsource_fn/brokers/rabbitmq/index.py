@@ -20,7 +20,7 @@ async def announce(sender: RabbitSender, queues: list[str]) -> None:
         index = _index_of(sender)
         if await sender.queues.declare_if_allowed(index, CLASSIC | {"x-max-length": _MOST_LISTS}):
             body = msgspec.json.encode(queues)
-            await sender.publish([wire.Parcel(body, "", {}, wire.Properties(None))], index)
+            await sender.publish([wire.AmqpMessage(body, "", {}, wire.Properties(None))], index)
 
 
 async def announced(sender: RabbitSender) -> set[str]:

@@ -13,7 +13,7 @@ from aio_pika.abc import AbstractConnection
 from ..address import TLS_OPTIONS, Address
 from ..port import CONNECT_TIMEOUT, SEND_TIMEOUT
 from .properties import tolerate_odd_properties
-from .wire import Parcel
+from .wire import AmqpMessage
 
 tolerate_odd_properties()
 
@@ -86,10 +86,15 @@ class Link:
             return self._channel
 
 
-def parcel_from(message: Any) -> Parcel:
+def parcel_from(message: Any) -> AmqpMessage:
     properties, frame = message.header.properties, message.delivery
     headers = properties.headers or {}
-    return Parcel(
-        *(message.body, frame.routing_key, headers, properties),
-        *(message.channel, frame.delivery_tag, frame.redelivered),
+    return AmqpMessage(
+        message.body,
+        frame.routing_key,
+        headers,
+        properties,
+        message.channel,
+        frame.delivery_tag,
+        frame.redelivered,
     )

@@ -18,7 +18,7 @@ _FRAME_OVERHEAD = 20
 Decoded = tuple[int, Any]
 
 
-def properties_for(parcel: wire.Parcel) -> Any:
+def properties_for(parcel: wire.AmqpMessage) -> Any:
     headers = _writable(parcel.headers)
     copied = wire.properties_of(parcel)
     return Basic.Properties(
@@ -26,7 +26,7 @@ def properties_for(parcel: wire.Parcel) -> Any:
     )
 
 
-def fits(parcel: wire.Parcel, channel: Any) -> bool:
+def fits(parcel: wire.AmqpMessage, channel: Any) -> bool:
     """Properties must fit one frame, or the broker closes the connection."""
     most = channel.connection.connection_tune.frame_max
     return bool(len(properties_for(parcel).marshal()) + _FRAME_OVERHEAD <= most)

@@ -11,9 +11,9 @@ from aio_pika.exceptions import ChannelNotFoundEntity, PublishError
 
 from ...app.errors import BrokerError
 from ...codec.encoding import Message
-from ...engine.letters import Cause
-from ...engine.tasks import errors_of
-from ...engine.values import Delivery
+from ...concurrency.tasks import errors_of
+from ...delivery.letters import Cause
+from ...delivery.values import Delivery
 from ..port import DeadLetterWriter, Sender, Settings
 from . import wire
 from .link import Link
@@ -62,7 +62,7 @@ class RabbitSender(Sender, DeadLetterWriter):
     async def close(self) -> None:
         await self.link.close()
 
-    async def publish(self, parcels: Sequence[wire.Parcel], queue: str | None = None) -> None:
+    async def publish(self, parcels: Sequence[wire.AmqpMessage], queue: str | None = None) -> None:
         """To one queue, or else to the exchange."""
         # The broker closes the channel of a message that is too large, and fails all others on it.
         is_large = any(len(parcel.body) > _LARGE_BYTES for parcel in parcels)
@@ -91,7 +91,7 @@ class RabbitSender(Sender, DeadLetterWriter):
             )
         self._has_dlq = True
 
-    async def _publish(self, channel: Any, parcel: wire.Parcel, queue: str | None) -> None:
+    async def _publish(self, channel: Any, parcel: wire.AmqpMessage, queue: str | None) -> None:
         properties = properties_for(parcel)
         # aiormq matches a returned message to its publish by id alone: of two in flight with
         # one id, one would be reported as confirmed.
@@ -109,9 +109,11 @@ class RabbitSender(Sender, DeadLetterWriter):
             )
 
 
-def _runs_of_distinct_ids(parcels: Sequence[wire.Parcel]) -> Iterator[Iterable[wire.Parcel]]:
+def _runs_of_distinct_ids(
+    parcels: Sequence[wire.AmqpMessage],
+) -> Iterator[Iterable[wire.AmqpMessage]]:
     """Within a run no message waits for its id, so none is overtaken."""
-    run: dict[str | None, wire.Parcel] = {}
+    run: dict[str | None, wire.AmqpMessage] = {}
     for parcel in parcels:
         if parcel.properties.message_id in run:
             yield run.values()

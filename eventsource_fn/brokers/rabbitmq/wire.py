@@ -14,9 +14,9 @@ import msgspec
 from ...app.ids import derived_id
 from ...app.text import clip
 from ...codec.encoding import Message
-from ...engine.letters import Cause, DeadLetter
-from ...engine.progress import LETTER_PROGRESS, Progress, progress_in
-from ...engine.values import Delivery, Outcome, Source, Verdict
+from ...delivery.letters import Cause, DeadLetter
+from ...delivery.progress import LETTER_PROGRESS, Progress, progress_in
+from ...delivery.values import Delivery, Outcome, Source, Verdict
 from ..letters import (
     as_text,
     cause_fields,
@@ -76,7 +76,7 @@ _PROPERTY_HEADERS = (
 )
 
 
-class Parcel(msgspec.Struct):
+class AmqpMessage(msgspec.Struct):
     """An AMQP message."""
 
     body: bytes
@@ -120,7 +120,7 @@ def delay_queue(queue: str, milliseconds: int) -> str:
     return f"{queue}.retry.{milliseconds}ms"
 
 
-def parcel_of(message: Message) -> Parcel:
+def parcel_of(message: Message) -> AmqpMessage:
     headers: dict[str, Any] = {**message.headers_with_key(), RETRY_COUNT: 0}
     properties = Properties(headers.pop("event_id", None))
     with suppress(ValueError, OverflowError):
@@ -131,10 +131,10 @@ def parcel_of(message: Message) -> Parcel:
     if "aggregate_version" in headers:
         headers["aggregate_version"] = whole_number(headers["aggregate_version"])
     key = ".".join(filter(None, (headers.get("aggregate_type"), headers.get("event_type"))))
-    return Parcel(message.body, clip(key, 255), headers, properties)
+    return AmqpMessage(message.body, clip(key, 255), headers, properties)
 
 
-def delivery_of(queue: str, parcel: Parcel) -> Delivery:
+def delivery_of(queue: str, parcel: AmqpMessage) -> Delivery:
     headers = {k: v if type(v) is str else as_text(v) for k, v in parcel.headers.items()}
     properties = parcel.properties
     for name, header in _PROPERTY_HEADERS:
@@ -160,30 +160,30 @@ def is_copied(verdict: Verdict) -> bool:
     """A copy carries progress, but goes to the queue's end. Order comes first, so a message that
     has a place among those of its key is requeued as it is.
     """
-    is_handed_back = verdict.outcome is Outcome.HELD and not verdict.holds_key
+    is_handed_back = verdict.outcome is Outcome.HANDED_BACK and not verdict.holds_key
     is_ours = verdict.progress is not None and not verdict.delivery.revoked
     return is_ours and (verdict.goes_back or is_handed_back)
 
 
-def retry_copy(delivery: Delivery, progress: Progress, wait_left: int = 0) -> Parcel:
+def retry_copy(delivery: Delivery, progress: Progress, wait_left: int = 0) -> AmqpMessage:
     queue, parcel = delivery.receipt
     added = {RETRY_COUNT: progress.attempt - 1, "x-last-retry-at": datetime.now(UTC).isoformat()}
     notes = _notes(delivery, f"{queue} {progress.text()}" if progress.digest else "", wait_left)
     return _copy(parcel, delivery.id, added | notes, delivery.sent_at)
 
 
-def fresh_copy(delivery: Delivery, wait_left: int) -> Parcel:
+def fresh_copy(delivery: Delivery, wait_left: int) -> AmqpMessage:
     notes = _notes(delivery, delivery.headers.get(_PROGRESS, ""), wait_left)
     return _copy(delivery.receipt[1], delivery.id, notes, delivery.sent_at)
 
 
-def exact_copy(parcel: Parcel) -> Parcel:
+def exact_copy(parcel: AmqpMessage) -> AmqpMessage:
     """Of a dead letter, for its own queue."""
     headers = {k: v for k, v in parcel.headers.items() if k not in ("CC", "BCC", RETURNS)}
-    return Parcel(parcel.body, "", headers, SimpleNamespace(**properties_of(parcel)))
+    return AmqpMessage(parcel.body, "", headers, SimpleNamespace(**properties_of(parcel)))
 
 
-def queue_of_death(parcel: Parcel) -> str:
+def queue_of_death(parcel: AmqpMessage) -> str:
     """The queue from which the broker itself dead-lettered it, if it did."""
     match parcel.headers.get("x-death"):
         case [{"queue": queue}, *_]:
@@ -191,10 +191,10 @@ def queue_of_death(parcel: Parcel) -> str:
     return as_text(parcel.headers.get("x-first-death-queue"))
 
 
-def dead_letter_copies(delivery: Delivery, cause: Cause, group: str) -> Iterator[Parcel]:
+def dead_letter_copies(delivery: Delivery, cause: Cause, group: str) -> Iterator[AmqpMessage]:
     """The dead letter, then ever smaller forms of it for headers that leave little room."""
     match delivery.receipt:
-        case (queue, Parcel() as parcel):
+        case (queue, AmqpMessage() as parcel):
             message_id, place = delivery.id, {ORIGINAL_QUEUE: queue}
         case _:
             parcel = parcel_of(Message(delivery.body or b"", delivery.headers))
@@ -205,7 +205,7 @@ def dead_letter_copies(delivery: Delivery, cause: Cause, group: str) -> Iterator
     yield _copy(parcel, message_id, {})
 
 
-def replay_copy(letter: DeadLetter) -> Parcel:
+def replay_copy(letter: DeadLetter) -> AmqpMessage:
     now = datetime.now(UTC).isoformat()
     message_id = letter.receipt.properties.message_id or str(uuid.uuid4())
     copy = _copy(letter.receipt, message_id, {RETRY_COUNT: 0, "x-replayed-from-dlq": now})
@@ -214,7 +214,7 @@ def replay_copy(letter: DeadLetter) -> Parcel:
     return copy
 
 
-def letter_of(parcel: Parcel) -> DeadLetter:
+def letter_of(parcel: AmqpMessage) -> DeadLetter:
     delivery = delivery_of("", parcel)
     headers = delivery.headers
     cause = {name: headers[header] for name, header in _CAUSE_HEADERS.items() if header in headers}
@@ -230,7 +230,7 @@ def letter_of(parcel: Parcel) -> DeadLetter:
     return read_letter(parcel.body, headers, position, parcel, cause, written_at)
 
 
-def properties_of(parcel: Parcel) -> dict[str, Any]:
+def properties_of(parcel: AmqpMessage) -> dict[str, Any]:
     return {name: getattr(parcel.properties, name, None) for name in _COPIED_PROPERTIES}
 
 
@@ -239,7 +239,9 @@ def _notes(delivery: Delivery, progress: str, wait_left: int) -> dict[str, Any]:
     return {name: value for name, value in notes.items() if value}
 
 
-def _copy(parcel: Parcel, message_id: str, added: dict[str, Any], sent_at: object = None) -> Parcel:
+def _copy(
+    parcel: AmqpMessage, message_id: str, added: dict[str, Any], sent_at: object = None
+) -> AmqpMessage:
     headers = {
         name: value
         for name, value in parcel.headers.items()
@@ -249,4 +251,6 @@ def _copy(parcel: Parcel, message_id: str, added: dict[str, Any], sent_at: objec
     headers.setdefault(ORIGINAL_KEY, parcel.routing_key)
     properties = properties_of(parcel) | {"message_id": message_id}
     properties["timestamp"] = properties["timestamp"] or sent_at
-    return Parcel(parcel.body, parcel.routing_key, headers | added, SimpleNamespace(**properties))
+    return AmqpMessage(
+        parcel.body, parcel.routing_key, headers | added, SimpleNamespace(**properties)
+    )

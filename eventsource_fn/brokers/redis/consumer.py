@@ -17,10 +17,10 @@ from typing import Any
 from redis.exceptions import ResponseError
 
 from ...app.routes import ANY_TYPE
-from ...engine.letters import Cause
-from ...engine.progress import Progress, progress_in
-from ...engine.values import Delivery, Verdict
-from ..coalescing import Coalescer
+from ...concurrency.coalescing import Coalescer
+from ...delivery.letters import Cause
+from ...delivery.progress import Progress, progress_in
+from ...delivery.values import Delivery, Verdict
 from ..leases import Leases
 from ..port import (
     MOST_BYTES_IN_HAND,
@@ -119,7 +119,8 @@ class RedisConsumer(RedisSender, Consumer, CountsCrashes, TellsTypes, Trims):
             log.error(
                 "the stream or the group %s was deleted or evicted, with at least %d unread "
                 "entries; making it again",
-                *(self.names.group, sum(self._unread.values())),
+                self.names.group,
+                sum(self._unread.values()),
             )
             await self._create_groups(redis)
             return await self._read(redis, limit)
@@ -334,7 +335,9 @@ class RedisConsumer(RedisSender, Consumer, CountsCrashes, TellsTypes, Trims):
             if missed:
                 log.error(
                     "%d entries were trimmed from %s before the group %s had read them",
-                    *(missed, stream, self.names.group),
+                    missed,
+                    stream,
+                    self.names.group,
                 )
             if entries:
                 return self._lease(stream, entries)
@@ -346,11 +349,10 @@ class RedisConsumer(RedisSender, Consumer, CountsCrashes, TellsTypes, Trims):
         if len(streams) > 1 and self.has_slots:  # One command cannot wait for several slots.
             await asyncio.sleep(_SWEEP_SECONDS / 5)
             return []
-        reply = await redis.execute_command(
-            *("XREADGROUP", "GROUP", self.names.group, self._name),
-            *("COUNT", 1, "BLOCK", int(_SWEEP_SECONDS * 1000)),
-            *("STREAMS", *streams, *(">" for _ in streams)),
-        )
+        member = "GROUP", self.names.group, self._name
+        limits = "COUNT", 1, "BLOCK", int(_SWEEP_SECONDS * 1000)
+        places = "STREAMS", *streams, *[">"] * len(streams)
+        reply = await redis.execute_command("XREADGROUP", *member, *limits, *places)
         return [it for name, entries in reply or () for it in self._lease(name.decode(), entries)]
 
     def _lease(self, stream: str, entries: list[Any]) -> list[Delivery]:

@@ -6,9 +6,9 @@ from collections.abc import AsyncGenerator, Sequence
 
 from msgspec.structs import replace
 
-from ...engine.letters import DeadLetter
-from ...engine.progress import LETTER_PROGRESS, progress_in
-from ...engine.values import REPLAY_COUNT
+from ...delivery.letters import DeadLetter
+from ...delivery.progress import LETTER_PROGRESS, progress_in
+from ...delivery.values import REPLAY_COUNT
 from ..letters import progress_field
 from ..port import DeadLetterBrowser
 from . import scripts, wire

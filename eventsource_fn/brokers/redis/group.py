@@ -39,13 +39,13 @@ class Membership:
 
     async def activate(self, redis: Any) -> bool:
         """Become or stay the active worker, if no other is. True if it has been so throughout."""
-        asked_at, answers = time.monotonic(), []
+        requested_at, answers = time.monotonic(), []
         for key in self._keys:
             answers.append(await scripts.ACTIVATE.run(redis, [key], self._consumer, self._lease_ms))
             if not answers[-1]:
                 break
         # It stops reading a little before its lease ends, and so before another can start.
-        self.active_until = asked_at + self._lease_ms / 1200 if answers[-1] else 0.0
+        self.active_until = requested_at + self._lease_ms / 1200 if answers[-1] else 0.0
         if self._is_standing_by != (not answers[-1]):
             self._is_standing_by = not answers[-1]
             log.info("now active" if answers[-1] else "standing by, while another worker is active")

@@ -11,9 +11,9 @@ from typing import Any
 
 from ...app.errors import BrokerError
 from ...codec.encoding import Message
-from ...engine.letters import Cause
-from ...engine.values import Delivery
-from ..coalescing import Coalescer
+from ...concurrency.coalescing import Coalescer
+from ...delivery.letters import Cause
+from ...delivery.values import Delivery
 from ..port import CONNECT_TIMEOUT, DeadLetterWriter, Sender, Settings
 from . import wire
 from .client import Server, replies_of

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from ...codec.encoding import Message
-from ...engine.letters import Cause, DeadLetter
-from ...engine.progress import LETTER_PROGRESS
-from ...engine.values import REPLAY_COUNT, REPLAY_GROUP, Delivery, Source
+from ...delivery.letters import Cause, DeadLetter
+from ...delivery.progress import LETTER_PROGRESS
+from ...delivery.values import REPLAY_COUNT, REPLAY_GROUP, Delivery, Source
 from ..letters import as_text, cause_fields, read_letter
 from ..port import Settings
 

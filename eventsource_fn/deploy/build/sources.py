@@ -15,14 +15,36 @@ from ..project import Project
 from .output import is_earlier_build
 
 _EXCLUDED_ANYWHERE = (
-    *(".*", "*.env", "local.settings.json", "samconfig.*", "*.tfstate*", "*.tfvars*", "*.tf"),
-    *("tfplan", "*.tfplan"),
-    *("tests", "test_*.py", "*_test.py", "conftest.py"),
-    *("__pycache__", "*.pyc", "*.egg-info", "node_modules", "cdk.out"),
+    ".*",
+    "*.env",
+    "local.settings.json",
+    "samconfig.*",
+    "*.tfstate*",
+    "*.tfvars*",
+    "*.tf",
+    "tfplan",
+    "*.tfplan",
+    "tests",
+    "test_*.py",
+    "*_test.py",
+    "conftest.py",
+    "__pycache__",
+    "*.pyc",
+    "*.egg-info",
+    "node_modules",
+    "cdk.out",
 )
 _SECRETS = (
-    *("*.env.*", "env.json", "credentials*", "secrets.*", "*.key", "*.p12", "*.pfx"),
-    *("id_rsa", "id_ecdsa", "id_ed25519"),
+    "*.env.*",
+    "env.json",
+    "credentials*",
+    "secrets.*",
+    "*.key",
+    "*.p12",
+    "*.pfx",
+    "id_rsa",
+    "id_ecdsa",
+    "id_ed25519",
 )
 _CODE = (".py", ".so")  # Git often ignores code that is generated or compiled.
 _EXCLUDED_AT_THE_ROOT = ("build", "dist", "test", "eventsource_fn", "template.y*ml", MAKEFILE)

@@ -123,9 +123,21 @@ def _run_pip(lines: list[str], settings: Settings, root: Path, folder: Path) -> 
     platforms = [f"manylinux_2_{minor}_{machine}" for minor in range(newest_glibc, 4, -1)]
     (listed := folder.with_name("requirements.txt")).write_text("\n".join(lines), "utf-8-sig")
     command = [
-        *(sys.executable, "-I", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"),
-        *("--target", str(folder), "--no-compile", "--only-binary=:all:", "--no-input"),
-        *("--implementation=cp", f"--python-version={version}", f"--requirement={listed}"),
+        sys.executable,
+        "-I",
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--disable-pip-version-check",
+        "--target",
+        str(folder),
+        "--no-compile",
+        "--only-binary=:all:",
+        "--no-input",
+        "--implementation=cp",
+        f"--python-version={version}",
+        f"--requirement={listed}",
         *(f"--platform={each}" for each in (*platforms, f"manylinux2014_{machine}")),
     ]
     done = subprocess.run(  # noqa: S603

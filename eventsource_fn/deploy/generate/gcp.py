@@ -87,7 +87,9 @@ class _Module:
             + ["firestore"] * self._makes_store
         )
         self._add(
-            *("project_service", "api", "A new project has none of these turned on."),
+            "project_service",
+            "api",
+            "A new project has none of these turned on.",
             for_each=Expr(f"toset({json.dumps(sorted(apis))})"),
             service=joined(Expr("each.key"), ".googleapis.com"),
             disable_on_destroy=False,
@@ -115,7 +117,8 @@ class _Module:
         if self._makes_store:
             variables[DEDUPE_STORE] = self._add_store()
         self._add(
-            *("storage_bucket", "source"),
+            "storage_bucket",
+            "source",
             name=joined(_PROJECT, "-", _NAME, "-source"),
             location=_REGION,
             uniform_bucket_level_access=True,
@@ -228,7 +231,8 @@ class _Module:
         first_wait = min(max(math.ceil(policy.retry_delay), 10), 600)
         for_outage = math.ceil(min(policy.outage_limit, 86_400) / first_wait)
         self._add(
-            *("pubsub_subscription", label),
+            "pubsub_subscription",
+            label,
             "Pub/Sub counts attempts only under a dead-letter policy. Its limit is above the "
             "app's, so that the function writes the dead letter itself, with its cause.",
             name=name,
@@ -262,7 +266,8 @@ class _Module:
         for job, label in unique_names(list(self._app.jobs), lambda it: slug_of(it, 40)).items():
             schedule, tick = self._app.schedules[job], {"event_type": wire_name(Tick), "job": job}
             self._add(
-                *("cloud_scheduler_job", label),
+                "cloud_scheduler_job",
+                label,
                 "Through the topic, a tick gets its retries and its dead letter.",
                 name=joined(_NAME, f"-{label}"),
                 schedule=plain_cron(job, schedule, "Cloud Scheduler"),
@@ -281,13 +286,16 @@ class _Module:
         query = joined(
             'metric.type = "pubsub.googleapis.com/subscription/num_undelivered_messages" AND '
             'resource.type = "pubsub_subscription" AND resource.label.subscription_id = "',
-            *(Expr("google_pubsub_subscription.dlq.name"), '"'),
+            Expr("google_pubsub_subscription.dlq.name"),
+            '"',
         )
         threshold = Block(
             filter=query, comparison="COMPARISON_GT", threshold_value=0, duration="0s"
         )
         self._add(
-            *("monitoring_alert_policy", "dead_letters", "Dead letters are kept for seven days."),
+            "monitoring_alert_policy",
+            "dead_letters",
+            "Dead letters are kept for seven days.",
             display_name=joined(_NAME, " has dead letters"),
             combiner="OR",
             notification_channels=[Expr("google_monitoring_notification_channel.email.id")]

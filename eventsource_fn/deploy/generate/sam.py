@@ -123,7 +123,9 @@ class _Template:
         on_failure = {"Type": "SQS", "Destination": plan.undelivered}
         metadata = {"BuildMethod": "makefile", "WorkingDirectory": "."}
         self._add(
-            *("function", "Serverless::Function", reasons.FUNCTION),
+            "function",
+            "Serverless::Function",
+            reasons.FUNCTION,
             {"Metadata": metadata | {APP_METADATA_KEY: self._project.app.name}},
             CodeUri=str(Path(MAKEFILE).parent),
             Handler=LAMBDA_HANDLER,
@@ -140,7 +142,8 @@ class _Template:
     def _add_mapping(self, label: str, mapping: Mapping) -> None:
         """Written out, because SAM's own events would let the function read every queue."""
         self._add(
-            *(f"{label}_mapping", "Lambda::EventSourceMapping"),
+            f"{label}_mapping",
+            "Lambda::EventSourceMapping",
             reasons.MAPPINGS.get(mapping.kind, "") * (label != "queue"),
             FunctionName=Ref("function", "name"),
             **mapping.properties(label),
@@ -150,7 +153,10 @@ class _Template:
         plan = self._plan
         fifo = {"FifoQueue": True, "ContentBasedDeduplication": True} if plan.is_fifo else {}
         self._add(
-            *("queue", "SQS::Queue", reasons.QUEUE, _RETAINED),
+            "queue",
+            "SQS::Queue",
+            reasons.QUEUE,
+            _RETAINED,
             VisibilityTimeout=plan.visibility,
             MessageRetentionPeriod=QUEUE_RETENTION,
             RedrivePolicy={"deadLetterTargetArn": Ref("dlq"), "maxReceiveCount": plan.max_receives},
@@ -209,7 +215,9 @@ class _Template:
         if "failed_batches" in resources:
             topics = [{"Event": "s3:ObjectCreated:*", "Topic": Ref("alarm_topic")}]
             self._add(
-                *("failed_batches", "S3::Bucket", reasons.FAILED_BATCHES),
+                "failed_batches",
+                "S3::Bucket",
+                reasons.FAILED_BATCHES,
                 _RETAINED | {"DependsOn": self._id("alarm_topic_policy")},
                 NotificationConfiguration={"TopicConfigurations": topics},
             )
@@ -233,7 +241,9 @@ class _Template:
             )
         for label, topic in plan.topics.items():
             self._add(
-                *(f"{label}_subscription", "SNS::Subscription", ""),
+                f"{label}_subscription",
+                "SNS::Subscription",
+                "",
                 {"DependsOn": self._id("senders_policy")},
                 TopicArn=topic,
                 Region=topic.split(":")[3] if isinstance(topic, str) else None,
@@ -244,7 +254,8 @@ class _Template:
         if plan.rules or plan.topics:
             queues = [Ref("queue"), plan.undelivered]
             self._add(
-                *("senders_policy", "SQS::QueuePolicy"),
+                "senders_policy",
+                "SQS::QueuePolicy",
                 Queues=[Tagged("Ref", self._id(each.resource)) for each in queues],
                 PolicyDocument=plan.senders_policy,
             )
@@ -257,7 +268,8 @@ class _Template:
         )
         if "failed_batches" in self._plan.resources:
             self._add(
-                *("alarm_topic_policy", "SNS::TopicPolicy"),
+                "alarm_topic_policy",
+                "SNS::TopicPolicy",
                 Topics=[Ref("alarm_topic")],
                 PolicyDocument=self._plan.alarm_policy(_ACCOUNT),
             )

@@ -85,7 +85,9 @@ class _Module:
     def _add_function(self) -> None:
         plan, settings = self._plan, self._project.settings
         self._add(
-            *("lambda_function", "function", reasons.FUNCTION),
+            "lambda_function",
+            "function",
+            reasons.FUNCTION,
             function_name=_NAME,
             filename=_ARTIFACT,
             source_code_hash=Expr("filebase64sha256(var.artifact)"),
@@ -105,7 +107,8 @@ class _Module:
             statements.append((["sqs:SendMessage"], [plan.undelivered]))
         self._add_role("function", "lambda", statements)
         self._add(
-            *("lambda_function_event_invoke_config", "function"),
+            "lambda_function_event_invoke_config",
+            "function",
             function_name=Ref("function", "name"),
             destination_config=Block(on_failure=Block(destination=plan.undelivered)),
         )
@@ -125,7 +128,9 @@ class _Module:
         fifo = {"fifo_queue": True, "content_based_deduplication": True} if plan.is_fifo else {}
         redrive = {"deadLetterTargetArn": Ref("dlq"), "maxReceiveCount": plan.max_receives}
         self._add(
-            *("sqs_queue", "queue", reasons.QUEUE),
+            "sqs_queue",
+            "queue",
+            reasons.QUEUE,
             name=joined(_NAME, suffix) if suffix else _NAME,
             **fifo,
             visibility_timeout_seconds=plan.visibility,
@@ -187,7 +192,8 @@ class _Module:
                 bucket_prefix=_named("failed-"),
             )
             self._add(
-                *("s3_bucket_notification", "failed_batches"),
+                "s3_bucket_notification",
+                "failed_batches",
                 bucket=Ref("failed_batches", "name"),
                 depends_on=[Expr("aws_sns_topic_policy.alarm_topic")],
                 topic=Block(topic_arn=Ref("alarm_topic"), events=["s3:ObjectCreated:*"]),
@@ -207,7 +213,8 @@ class _Module:
                 event_pattern=Encoded(rule.pattern),
             )
             self._add(
-                *("cloudwatch_event_target", label),
+                "cloudwatch_event_target",
+                label,
                 rule=Ref(f"{label}_rule", "name"),
                 event_bus_name=rule.bus,
                 arn=Ref("queue"),
@@ -217,7 +224,8 @@ class _Module:
             )
         for label, topic in plan.topics.items():
             self._add(
-                *("sns_topic_subscription", label),
+                "sns_topic_subscription",
+                label,
                 topic_arn=topic,
                 region=topic.split(":")[3] if isinstance(topic, str) else None,
                 protocol="sqs",
@@ -239,7 +247,8 @@ class _Module:
             self._add_role("scheduler", "scheduler", statements)
         for label, job in plan.jobs.items():
             self._add(
-                *("scheduler_schedule", label),
+                "scheduler_schedule",
+                label,
                 name=_named(label),
                 schedule_expression=job.expression,
                 schedule_expression_timezone=job.zone,

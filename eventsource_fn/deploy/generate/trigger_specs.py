@@ -11,8 +11,18 @@ from ...app.errors import ConfigurationError
 from ...app.text import one_line
 
 _ALL_KINDS = (
-    *("sqs", "eventbridge", "sns", "s3", "kinesis", "dynamodb", "msk", "mq"),
-    *("pubsub", "storagequeue", "servicebus", "eventhubs"),
+    "sqs",
+    "eventbridge",
+    "sns",
+    "s3",
+    "kinesis",
+    "dynamodb",
+    "msk",
+    "mq",
+    "pubsub",
+    "storagequeue",
+    "servicebus",
+    "eventhubs",
 )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...codec.encoding import Message
-from ...engine.values import DONE
+from ...delivery.values import DONE
 from ...runtimes.aws.payloads import eventbridge_payload, sns_payload
 from ..template.triggers import Trigger
 from ..template.values import dig, known, number, text_of

@@ -13,8 +13,8 @@ from ...app.application import App
 from ...app.errors import NO_HANDLER, HandlerDispatchError, UnfinishedError
 from ...app.variables import DEDUPE_STORE, PREFIX
 from ...codec.encoding import Message
-from ...engine.letters import Cause
-from ...engine.values import DONE, Delivery, Outcome, Verdict, publish_nowhere
+from ...delivery.letters import Cause
+from ...delivery.values import DONE, Delivery, Outcome, Verdict, publish_nowhere
 from ...hosts.function import Host
 from ...runtimes.aws import UnknownPayloadError, handler_for
 from ...runtimes.aws.payloads import LambdaContext
@@ -106,7 +106,7 @@ class Player(ABC):
 
 
 def _with_a_reason(verdict: Verdict) -> Verdict:
-    if verdict.outcome is not Outcome.HELD or verdict.failures:
+    if verdict.outcome is not Outcome.HANDED_BACK or verdict.failures:
         return verdict
     reason = UnfinishedError("not run, or cut off by the timeout")
     return replace(verdict, failures=[(NO_HANDLER, reason)])

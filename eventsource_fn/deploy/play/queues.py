@@ -12,7 +12,7 @@ import msgspec
 
 from ...brokers.aws import wire
 from ...codec.encoding import Message
-from ...engine.values import DONE
+from ...delivery.values import DONE
 from ...runtimes.aws.payloads import sqs_record
 from ..template.queues import queue_of
 from ..template.triggers import Trigger

@@ -12,7 +12,7 @@ import msgspec
 
 from ...app.errors import ConfigurationError
 from ...codec.encoding import Message
-from ...engine.values import DONE
+from ...delivery.values import DONE
 from ...runtimes.aws.payloads import Payload, dynamodb_record, kinesis_record
 from ..template.triggers import Trigger
 from ..template.values import dig, known, text_of

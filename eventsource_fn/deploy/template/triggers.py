@@ -34,10 +34,19 @@ _PUSHING_SERVICES = {"s3": ("s3",), "sns": ("sns",), "events": ("rule", "schedul
 _NON_TRIGGER_TYPES = tuple(
     f"AWS::{name}"
     for name in (
-        *("CloudWatch::", "CodeDeploy::", "IAM::", "ApplicationAutoScaling::", "SSM::Parameter"),
-        *("Logs::LogGroup", "Logs::MetricFilter"),
-        *("Lambda::Permission", "Lambda::EventSourceMapping"),
-        *("SQS::QueuePolicy", "SNS::TopicPolicy", "S3::BucketPolicy", "Serverless::Connector"),
+        "CloudWatch::",
+        "CodeDeploy::",
+        "IAM::",
+        "ApplicationAutoScaling::",
+        "SSM::Parameter",
+        "Logs::LogGroup",
+        "Logs::MetricFilter",
+        "Lambda::Permission",
+        "Lambda::EventSourceMapping",
+        "SQS::QueuePolicy",
+        "SNS::TopicPolicy",
+        "S3::BucketPolicy",
+        "Serverless::Connector",
     )
 )
 

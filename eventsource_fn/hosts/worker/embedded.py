@@ -15,7 +15,7 @@ from ...app.text import describe, one_line
 from ...app.variables import default_emit_to
 from ...brokers import EMULATIONS
 from ...brokers.address import Address
-from ...engine.values import Verdict
+from ...delivery.values import Verdict
 from .health import Health, serving
 from .options import Options
 from .runner import Observer, Runner
@@ -48,18 +48,18 @@ class Worker:
         self._app = app
         options["emit_to"] = options.get("emit_to") or default_emit_to()
         self._options = Options(broker=url, **options)
-        self._watched: Watched | None = None
+        self._observed: ObservedRunner | None = None
         self._server = ExitStack()
         self._task: asyncio.Task[None] | None = None
 
     def health(self) -> Health:
         """What `/livez` and `/readyz` say. Safe to call from any thread."""
-        return self._watched.runner.health() if self._watched else Health()
+        return self._observed.runner.health() if self._observed else Health()
 
     def stop(self) -> None:
         """Begin to stop, as on SIGTERM."""
-        if self._watched:
-            self._watched.runner.stop()
+        if self._observed:
+            self._observed.runner.stop()
 
     async def wait(self) -> None:
         """Until it has stopped. Raises what made it fail, if anything did."""
@@ -70,12 +70,12 @@ class Worker:
         if self._task and not self._task.done():
             raise RuntimeError("this Worker is running already")
         # Only now, since handlers may be registered after the worker is made.
-        self._watched = watched = Watched(self._app, self._options)
+        self._observed = observed = ObservedRunner(self._app, self._options)
         if self._options.health is not None:
-            self._server.enter_context(watched.serving(self._options.health))
-        self._task = task = asyncio.create_task(self._run(watched))
+            self._server.enter_context(observed.serving(self._options.health))
+        self._task = task = asyncio.create_task(self._run(observed))
         try:
-            while not task.done() and not watched.has_started:
+            while not task.done() and not observed.has_started:
                 await asyncio.wait([task], timeout=0.02)
             if task.done():
                 task.result()
@@ -89,16 +89,16 @@ class Worker:
             self.stop()
             await self.wait()
 
-    async def _run(self, watched: Watched) -> None:
+    async def _run(self, observed: ObservedRunner) -> None:
         try:
-            await watched.runner.run()
+            await observed.runner.run()
         except Exception as error:
-            if watched.has_started:  # Its owner hears of this only at the block's end.
+            if observed.has_started:  # Its owner hears of this only at the block's end.
                 log.error("the worker has stopped: %s", describe(error), exc_info=error)
             raise
 
 
-class Watched(Observer):
+class ObservedRunner(Observer):
     """A runner that logs its start and its end, and keeps metrics if anyone can ask for them."""
 
     def __init__(self, app: App, options: Options) -> None:
@@ -127,9 +127,11 @@ class Watched(Observer):
         self.on_start()
         log.info(
             "%s is consuming %s%s on %s; its DLQ is %s",
-            *(runner.manifest.name, one_line(source.name, 500)),
+            runner.manifest.name,
+            one_line(source.name, 500),
             f" as group {one_line(source.group)}" * bool(source.group),
-            *(Address(runner.options.broker), one_line(str(runner.dlq))),
+            Address(runner.options.broker),
+            one_line(str(runner.dlq)),
         )
 
     def attempt(self, verdict: Verdict) -> None:

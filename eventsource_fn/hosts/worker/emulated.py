@@ -9,13 +9,13 @@ from ... import brokers
 from ...app.application import App
 from ...brokers.emulation import Emulation
 from ...codec.encoding import Message
-from ...engine.clock import FastForward
-from ...engine.values import Publish, publish_nowhere
+from ...concurrency.clock import FastForward
+from ...delivery.values import Publish, publish_nowhere
 from ...stores import stand_in_for_store
 from ...stores.port import Store
+from .cron import WallClock
 from .options import Options
 from .runner import Observer, Runner
-from .scheduler import WallClock
 
 
 class EmulatedRunner(Runner):
@@ -54,6 +54,6 @@ class EmulatedRunner(Runner):
     async def _skip_or_wait(self) -> None:
         if self.options.drain and self._has_nothing_in_hand and await self.emulation.is_drained():
             return
-        is_busy = self._pump.outflow.is_busy or not self._service.engine.is_idle
+        is_busy = self._pump.acknowledger.is_busy or not self._service.engine.is_idle
         if is_busy or not self.emulation.clock.skip():
             await self._pump.changed(0.05)

@@ -11,10 +11,10 @@ from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histo
 from prometheus_client.exposition import generate_latest
 
 from ...app.manifest import Manifest
-from ...engine.decide import Result
+from ...delivery.values import Outcome, Readings, Verdict
+from ...engine.decide import CallResult
 from ...engine.execution import Execution
 from ...engine.telemetry import AGES, DURATIONS
-from ...engine.values import Outcome, Readings, Verdict
 
 
 class Metrics:
@@ -24,7 +24,11 @@ class Metrics:
         self._outcomes = self._make(Counter, "outcomes", "Attempts", "event_type", "outcome")
         self._dead = self._make(Counter, "dead_letters", "Dead letters", "event_type", "error_type")
         self._duration = self._make(
-            *(Histogram, "handler_duration_seconds", "Handlers' calls", "handler", "success"),
+            Histogram,
+            "handler_duration_seconds",
+            "Handlers' calls",
+            "handler",
+            "success",
             buckets=DURATIONS,
         )
         self._age = self._make(
@@ -55,7 +59,7 @@ class Metrics:
         if verdict.cause and verdict.outcome is Outcome.DEAD_LETTERED:
             self._dead(event_type, verdict.cause.error_type).inc()
 
-    def measure(self, execution: Execution, result: Result) -> None:
+    def measure(self, execution: Execution, result: CallResult) -> None:
         name, success = execution.handler.name, "true" if result.error is None else "false"
         self._duration(name, success).observe(time.monotonic() - execution.started)
         self._age(name).observe(execution.age)

@@ -11,7 +11,7 @@ import time
 import traceback
 from collections.abc import Callable
 
-from ...engine.frames import is_in_the_debugger
+from ...concurrency.frames import is_in_the_debugger
 
 log = logging.getLogger("eventsource_fn")
 

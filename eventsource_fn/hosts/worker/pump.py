@@ -12,12 +12,12 @@ from contextlib import suppress
 from ...app.text import one_line
 from ...brokers.letters import as_text
 from ...brokers.port import MOST_BYTES_IN_HAND, MOST_IN_HAND
-from ...engine.backlog import Backlog
-from ...engine.intake import Intake
-from ...engine.values import Delivery
+from ...delivery.values import Delivery
+from ...engine.binding import Binding
 from ..service import Service
-from .link import Link
-from .outflow import Outflow
+from .acknowledger import Acknowledger
+from .backlog import Backlog
+from .broker_calls import BrokerCalls
 
 log = logging.getLogger("eventsource_fn")
 
@@ -28,9 +28,9 @@ _PAUSED_SECONDS, _QUIET_SECONDS = 1.0, 60.0
 
 
 class Pump:
-    def __init__(self, link: Link, service: Service) -> None:
-        self._link, self._service = link, service
-        self.outflow = Outflow(link, service, self._forget)
+    def __init__(self, broker: BrokerCalls, service: Service) -> None:
+        self._broker, self._service = broker, service
+        self.acknowledger = Acknowledger(broker, service, self._forget)
         self._sizes: dict[Delivery, int] = {}  # of everything fetched and not yet settled
         self._bytes = 0
         self._typical_size = 1
@@ -40,9 +40,9 @@ class Pump:
         self._paused_since = math.inf
         self._logged_at = -math.inf
 
-    def attach(self, intake: Intake) -> None:
-        self._intake = self.outflow.intake = intake
-        self._backlog = Backlog(self._service.engine, intake, self._link.consumer.prefetch)
+    def attach(self, binding: Binding) -> None:
+        self._binding = self.acknowledger.binding = binding
+        self._backlog = Backlog(self._service.engine, binding, self._broker.consumer.prefetch)
         self._service.engine.scheduler.on_start = self._notice_demand
 
     @property
@@ -59,8 +59,8 @@ class Pump:
         await self._let_handlers_catch_up()
         self._changed.clear()
         self._is_out_of_room = not self._room
-        if deliveries := await self._link.until_it_works(self._try_to_fetch):
-            messages = await self._service.submit(self._intake, deliveries)
+        if deliveries := await self._broker.until_it_works(self._try_to_fetch):
+            messages = await self._service.submit(self._binding, deliveries)
             sizes = [len(it.delivery.body or b"") + _CALL_BYTES * len(it.calls) for it in messages]
             self._sizes.update(zip(deliveries, sizes, strict=True))
             self._bytes += sum(sizes)
@@ -81,14 +81,14 @@ class Pump:
 
     async def keep_tending(self) -> None:
         """See to the messages that wait in hand."""
-        intake, engine = self._intake, self._service.engine
+        binding, engine = self._binding, self._service.engine
         while True:
             await asyncio.sleep(_TENDING_SECONDS)
-            if revoked := [it for it in intake.unsettled.values() if it.delivery.revoked]:
+            if revoked := [it for it in binding.unsettled.values() if it.delivery.revoked]:
                 engine.stop(revoked)
             self._backlog.share(self._is_full)
             for verdict in self._backlog.unsaved():
-                self.outflow.settle(verdict)
+                self.acknowledger.settle(verdict)
             self._report_a_pause()
             self._notice_demand()
 
@@ -104,7 +104,7 @@ class Pump:
     @property
     def _room(self) -> int:
         """How many deliveries to ask for."""
-        if self.outflow.unacked > 2 * max(self._link.consumer.prefetch, _SMALL_FETCH):
+        if self.acknowledger.unacked > 2 * max(self._broker.consumer.prefetch, _SMALL_FETCH):
             return 0  # A crash would repeat all that the broker has yet to hear of.
         if MOST_IN_HAND - len(self._sizes) < _SMALL_FETCH:
             return 0
@@ -120,7 +120,7 @@ class Pump:
 
     def _try_to_fetch(self) -> Awaitable[list[Delivery]]:
         self._fetch_began = time.monotonic()
-        return self._link.consumer.fetch(self._room)
+        return self._broker.consumer.fetch(self._room)
 
     def _notice_demand(self) -> None:
         if self._is_out_of_room and self._room:
@@ -134,7 +134,7 @@ class Pump:
 
     def _report_a_pause(self) -> None:
         now, service = time.monotonic(), self._service
-        if not (self._link.consumer.is_holding_back or (self._is_full and self._backlog.demand)):
+        if not (self._broker.consumer.is_holding_back or (self._is_full and self._backlog.demand)):
             self._paused_since, service.paused_by = math.inf, None
         elif self._paused_since == math.inf:
             self._paused_since = now

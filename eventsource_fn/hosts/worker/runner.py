@@ -25,23 +25,23 @@ from ...brokers.port import (
     TellsTypes,
     Trims,
 )
-from ...brokers.publisher import Publisher, batches, outlet_of, publish_with
+from ...brokers.publisher import Publisher, batches, emitting_to, publish_with
 from ...codec.encoding import Message
-from ...engine.clock import Clock
-from ...engine.decide import Result
+from ...concurrency.clock import Clock
+from ...delivery.values import Delivery, Publish, Readings, Source, Verdict
+from ...engine.binding import Binding, Callbacks
+from ...engine.decide import CallResult
 from ...engine.execution import Execution
-from ...engine.intake import Intake, Outlets
-from ...engine.values import Delivery, Publish, Readings, Source, Verdict
 from ...stores import open_store
 from ...stores.port import Store
 from ..service import Service
-from .chores import keep_counting, keep_trimming
+from .broker_calls import BrokerCalls
+from .cron import WallClock, keep_schedule
 from .health import READY, Health
-from .link import Link
+from .maintenance import keep_counting, keep_trimming
 from .monitor import LoopMonitor
 from .options import Options
 from .pump import Pump
-from .scheduler import WallClock, keep_schedule
 
 log = logging.getLogger("eventsource_fn")
 
@@ -58,7 +58,7 @@ Feed = Callable[[], Awaitable[list[Message]]]
 class Observer:
     """Hears what a runner does."""
 
-    measure: Callable[[Execution, Result], object] | None = None  # hears of every run
+    measure: Callable[[Execution, CallResult], object] | None = None  # hears of every run
 
     def started(self, runner: Runner) -> None:
         pass
@@ -93,7 +93,7 @@ class Runner:
         self._observer = observer or Observer()
         self._clock = clock
         self._wall_clock = wall_clock or WallClock()
-        self._link = Link(self.consumer)
+        self._broker = BrokerCalls(self.consumer)
         self._running_ticks = 0
         self._stopping = asyncio.Event()
         self._monitor = LoopMonitor()
@@ -126,7 +126,7 @@ class Runner:
             return Health(problem="stopping")
         if self._pump.fetching_for > _LONGEST_FETCH:
             return Health(False, False, "the broker's client has neither answered nor failed")
-        return Health(problem="the broker is away") if self._link.is_down else READY
+        return Health(problem="the broker is away") if self._broker.is_down else READY
 
     def readings(self) -> Readings | None:
         return self._service.readings() if self._phase is READY else None
@@ -137,7 +137,7 @@ class Runner:
         service = Service(
             self._store, clock=self._clock, hang_limit=hang_limit, on_failure=self.stop
         )
-        self._service, self._pump = service, Pump(self._link, service)
+        self._service, self._pump = service, Pump(self._broker, service)
         async with AsyncExitStack() as stack:
             stack.callback(setattr, self, "_phase", Health(False, False, "stopped"))
             stack.push_async_callback(self._app.close)  # for handlers that call `app.dispatch`
@@ -155,19 +155,19 @@ class Runner:
                 if not await self._connect(self._emit_to.__aenter__):
                     return
             publish = self._emit_target()
-            service.tasks.start(self._link.keep_extending())
+            service.tasks.start(self._broker.keep_extending())
             if not await self._unless_stopped(service.start(self.manifest)):
                 return await service.raise_failure()
-            intake = self._intake(publish)
+            binding = self._binding(publish)
             # On Kafka this can take as long as a rebalance.
-            if await self._unless_stopped(self._link.until_it_works(self.consumer.join)):
+            if await self._unless_stopped(self._broker.until_it_works(self.consumer.join)):
                 self._phase = READY
                 self._observer.started(self)
             await self._send(batches(messages))
             if feed:
                 self._is_being_fed = True
                 service.tasks.start(self._keep_sending(feed))
-            await self._work(intake)
+            await self._work(binding)
 
     def _open_store(self) -> Store | None:
         return open_store(self.manifest, self.options.broker)
@@ -183,7 +183,7 @@ class Runner:
         self._is_being_fed = False
 
     async def _send_later(self, messages: list[Message]) -> None:
-        await self._link.until_it_works(lambda: self.consumer.send(messages))
+        await self._broker.until_it_works(lambda: self.consumer.send(messages))
 
     async def _send(self, chunks: Iterator[list[Message]]) -> None:
         for chunk in chunks:
@@ -192,45 +192,49 @@ class Runner:
                 raise BrokerError("stopped before every event was published")
             await self.consumer.send(chunk)
 
-    def _intake(self, publish: Publish | None) -> Intake:
-        consumer, outflow, engine = self.consumer, self._pump.outflow, self._service.engine
+    def _binding(self, publish: Publish | None) -> Binding:
+        consumer, acknowledger, engine = (
+            self.consumer,
+            self._pump.acknowledger,
+            self._service.engine,
+        )
 
         async def is_handled_elsewhere(event_type: str) -> bool:
-            answer = await self._link.is_handled_elsewhere(event_type)
+            answer = await self._broker.is_handled_elsewhere(event_type)
             can_tell = not isinstance(consumer, TellsTypes) or consumer.can_tell
-            intake.rules = msgspec.structs.replace(intake.rules, skips_unknown=skips and can_tell)
+            binding.rules = msgspec.structs.replace(binding.rules, skips_unknown=skips and can_tell)
             return answer
 
         def report(verdict: Verdict) -> None:
-            outflow.settle(verdict)
+            acknowledger.settle(verdict)
             self._observer.attempt(verdict)
 
         async def give_up(deliveries: Sequence[Delivery]) -> None:
-            messages = [intake.unsettled[each] for each in deliveries if each in intake.unsettled]
+            messages = [binding.unsettled[each] for each in deliveries if each in binding.unsettled]
             engine.stop(messages)
             ends = time.monotonic() + self.options.grace
             while not all(message.verdict for message in messages) and time.monotonic() < ends:
                 await asyncio.sleep(0.02)
-            await outflow.flush()
+            await acknowledger.flush()
 
-        outlets = Outlets(
+        callbacks = Callbacks(
             report=report,
             measure=self._observer.measure,
             publish=publish,
             dead_letter=consumer.dead_letter if isinstance(consumer, DeadLetterWriter) else None,
             is_handled_elsewhere=is_handled_elsewhere,
-            mark_alone=outflow.mark_alone,
+            mark_alone=acknowledger.mark_alone,
         )
-        intake = self._service.open(consumer.source, outlets, is_worker=True)
-        skips = intake.rules.skips_unknown
-        self._pump.attach(intake)
+        binding = self._service.bind(consumer.source, callbacks, is_worker=True)
+        skips = binding.rules.skips_unknown
+        self._pump.attach(binding)
         if isinstance(consumer, Rebalances):
             consumer.give_up = give_up
-        return intake
+        return binding
 
     async def _connect(self, step: Callable[[], Awaitable[object]]) -> bool:
         if self.options.health is not None:  # Its readiness tells that the broker is away.
-            return await self._unless_stopped(self._link.until_it_works(step))
+            return await self._unless_stopped(self._broker.until_it_works(step))
         await step()
         return True
 
@@ -246,17 +250,17 @@ class Runner:
             trying.cancel()
         return not self._stopping.is_set()
 
-    async def _work(self, intake: Intake) -> None:
+    async def _work(self, binding: Binding) -> None:
         pump, service, options = self._pump, self._service, self.options
         consuming = service.tasks.start(self._consume())
-        service.tasks.start(pump.outflow.keep_acking())
+        service.tasks.start(pump.acknowledger.keep_acking())
         service.tasks.start(pump.keep_tending())
-        is_watched = options.health is not None or intake.telemetry
+        is_watched = options.health is not None or binding.telemetry
         if is_watched and options.broker not in brokers.EMULATIONS:
             service.tasks.start(keep_counting(self._settings, service))
         if self._retention and isinstance(self.consumer, Trims):
             service.tasks.start(keep_trimming(self.consumer, self._retention))
-        fire = functools.partial(self._fire, intake.outlets.publish)
+        fire = functools.partial(self._fire, binding.callbacks.publish)
         announce = self._observer.next_due
         for job, schedule in () if options.no_jobs else self.manifest.schedules.items():
             service.tasks.start(keep_schedule(job, schedule, fire, announce, self._wall_clock))
@@ -267,10 +271,10 @@ class Runner:
         # Let the last read end. If it were cancelled, what it took could not be handed back.
         await asyncio.wait([consuming], timeout=2)
         # Progress may take long to write, for a full hand. A broker that is away is not waited for.
-        while pump.outflow.is_busy:
+        while pump.acknowledger.is_busy:
             with suppress(TimeoutError):
-                await asyncio.wait_for(pump.outflow.flush(), CONNECT_TIMEOUT)
-            if self._link.is_down or time.monotonic() > ends:
+                await asyncio.wait_for(pump.acknowledger.flush(), CONNECT_TIMEOUT)
+            if self._broker.is_down or time.monotonic() > ends:
                 break
         await service.raise_failure()
         if options.drain and self._retention and isinstance(self.consumer, Trims):
@@ -281,25 +285,25 @@ class Runner:
             # Judged before the fetch, since what finishes during it may have emitted more.
             may_end = self.options.drain and self._has_nothing_in_hand
             is_empty = not await self._pump.fetch()
-            if may_end and is_empty and await self._link.until_it_works(self.consumer.is_drained):
+            if may_end and is_empty and await self._broker.until_it_works(self.consumer.is_drained):
                 self.stop()
 
     async def _fire(self, publish: Publish | None, job: str, due: datetime) -> None:
         if self._stopping.is_set():
             return
         observer = self._observer
-        outlets = Outlets(report=observer.attempt, measure=observer.measure, publish=publish)
-        intake = self._service.open(TICKS, outlets, is_worker=True)
+        callbacks = Callbacks(report=observer.attempt, measure=observer.measure, publish=publish)
+        binding = self._service.bind(TICKS, callbacks, is_worker=True)
         tick = tick_of(job, due)
         self._running_ticks += 1
         try:
-            await self._service.run(intake, [Delivery(b"", tick.event_id, event=tick)])
+            await self._service.run(binding, [Delivery(b"", tick.event_id, event=tick)])
         finally:
             self._running_ticks -= 1
 
     def _emit_target(self) -> Publish | None:
         if self._emit_to:
-            return outlet_of(self._emit_to)
+            return emitting_to(self._emit_to)
         if self.consumer.source.shared and not self.options.sources:
             return functools.partial(publish_with, self.consumer)
         return self._emit_target_beside_sources()

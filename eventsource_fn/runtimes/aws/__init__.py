@@ -20,9 +20,9 @@ from ...app.errors import ConfigurationError, NoThreadsError
 from ...app.text import describe
 from ...app.variables import PARTIAL_BATCH
 from ...codec.aws_events import DynamoDBChange, S3Event, S3ObjectCreated, S3ObjectRemoved
-from ...engine.tasks import close_loop
-from ...engine.threads import is_in_event_loop
-from ...engine.values import DONE, Verdict, raise_unless_done
+from ...concurrency.tasks import close_loop
+from ...concurrency.threads import is_in_event_loop
+from ...delivery.values import DONE, Verdict, raise_unless_done
 from ...hosts.function import Host, all_unless_done
 from .triggers import Batch, UnknownPayloadError, names_no_type, recognise
 from .visibility import Visibility

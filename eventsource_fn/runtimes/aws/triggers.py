@@ -20,7 +20,7 @@ from ...brokers.letters import as_text
 from ...codec.content import part_id
 from ...codec.encoding import NO_HEADERS, PARTITION_KEY
 from ...codec.envelopes import KPL_MARK
-from ...engine.values import Delivery, Source
+from ...delivery.values import Delivery, Source
 
 Record = dict[str, Any]
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...app.text import describe
-from ...engine.threads import in_thread
-from ...engine.values import DONE, Outcome, Verdict
+from ...concurrency.threads import in_thread
+from ...delivery.values import DONE, Outcome, Verdict
 
 log = logging.getLogger("eventsource_fn")
 

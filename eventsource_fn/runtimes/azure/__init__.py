@@ -18,7 +18,7 @@ from ...brokers.azure.wire import opened
 from ...brokers.letters import as_text
 from ...codec.encoding import PARTITION_KEY, encode
 from ...codec.times import read_time
-from ...engine.values import Delivery, Outcome, Source, raise_unless_done
+from ...delivery.values import Delivery, Outcome, Source, raise_unless_done
 from ...hosts.function import Host
 from .timer import Timer
 

@@ -27,7 +27,7 @@ class CallProgress(msgspec.Struct, frozen=True, omit_defaults=True):
     place: int = 0  # of its event in the message
     attempt: int = 1
     waits: int = 0
-    asked: int = 0
+    postponements: int = 0
     due: float = 0.0
     failing_since: float = 0.0
     gave_up: LastError | None = None
@@ -42,8 +42,8 @@ class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
     replayed: bool = False  # on a broker that replays the very message, to which no header is added
     is_done: bool = False  # it is delivered again only because others of its batch are not done
     # Formats 2 to 4 have these two counts for the whole message, in place of `calls`.
-    postponements: int = 0
-    asked: int = 0
+    message_waits: int = msgspec.field(default=0, name="postponements")
+    message_postponements: int = msgspec.field(default=0, name="asked")
 
     @property
     def is_partly_done(self) -> bool:

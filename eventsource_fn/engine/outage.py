@@ -8,7 +8,7 @@ import time
 from collections import OrderedDict
 
 from ..app.text import describe
-from .decide import Condition, Reason, Result
+from .decide import CallResult, Condition, Reason
 
 log = logging.getLogger("eventsource_fn")
 
@@ -16,7 +16,7 @@ FAILURES_IN_A_ROW = 5
 _MOST_REMEMBERED = 50_000  # failed events
 
 
-class Health:
+class OutageDetector:
     """Calls overlap, so "in a row" goes by when they started, not by when they ended."""
 
     def __init__(self, handler: str) -> None:
@@ -55,7 +55,7 @@ class Health:
         return True
 
     def failed(
-        self, event_id: str, serial: int, result: Result, known_since: float, limit: float
+        self, event_id: str, serial: int, result: CallResult, known_since: float, limit: float
     ) -> bool:
         """Whether it is the event's first failure here.
 

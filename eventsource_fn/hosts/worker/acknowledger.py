@@ -6,21 +6,21 @@ import asyncio
 from collections.abc import Callable
 
 from ...brokers.port import CountsCrashes
-from ...engine.intake import Intake
-from ...engine.tasks import Task
-from ...engine.values import DONE, Delivery, Verdict
+from ...concurrency.tasks import Task
+from ...delivery.values import DONE, Delivery, Verdict
+from ...engine.binding import Binding
 from ..service import Service
-from .link import Link
+from .broker_calls import BrokerCalls
 
 
-class Outflow:
+class Acknowledger:
     """Acknowledgements travel together. Any other verdict has a task, so it holds up none."""
 
     def __init__(
-        self, link: Link, service: Service, on_settled: Callable[[list[Delivery]], None]
+        self, broker: BrokerCalls, service: Service, on_settled: Callable[[list[Delivery]], None]
     ) -> None:
-        self._link, self._service, self._on_settled = link, service, on_settled
-        self.intake: Intake | None = None
+        self._broker, self._service, self._on_settled = broker, service, on_settled
+        self.binding: Binding | None = None
         self._acks: list[Verdict] = []
         self.unacked = 0  # finished, whether still in `_acks` or on their way
         self._has_acks = asyncio.Event()
@@ -57,8 +57,8 @@ class Outflow:
     async def mark_alone(self, delivery: Delivery, is_alone: bool) -> None:
         if is_alone:
             await self._ack()  # A crash would otherwise count against those that have finished.
-        if isinstance(consumer := self._link.consumer, CountsCrashes):
-            await self._link.until_it_works(lambda: consumer.mark_alone(delivery, is_alone))
+        if isinstance(consumer := self._broker.consumer, CountsCrashes):
+            await self._broker.until_it_works(lambda: consumer.mark_alone(delivery, is_alone))
 
     async def _ack(self) -> None:
         async with self._acking:
@@ -66,7 +66,7 @@ class Outflow:
             batch, self._acks = self._acks, []
             try:
                 if batch:
-                    await self._link.until_it_works(lambda: self._link.consumer.settle(batch))
+                    await self._broker.until_it_works(lambda: self._broker.consumer.settle(batch))
             except BaseException:
                 self._acks = batch + self._acks
                 raise
@@ -91,13 +91,13 @@ class Outflow:
             self._on_settled([] if verdict.is_in_place else [verdict.delivery])
 
     async def _keep_progress(self, verdict: Verdict) -> None:
-        consumer, delivery, progress = self._link.consumer, verdict.delivery, verdict.progress
+        consumer, delivery, progress = self._broker.consumer, verdict.delivery, verdict.progress
         is_with_message = consumer.keeps_progress_of(verdict)
-        if (store := self._service.progress) and self.intake:
+        if (store := self._service.progress) and self.binding:
             # First, so that the next worker to get the message finds it.
             if not progress or is_with_message:
-                await store.keep(self.intake, delivery, None)
+                await store.keep(self.binding, delivery, None)
             elif progress.is_partly_done or delivery.is_in_store:
-                await store.keep(self.intake, delivery, progress)
+                await store.keep(self.binding, delivery, progress)
         if progress and (is_with_message or verdict.goes_back):
-            await self._link.until_it_works(lambda: consumer.settle([verdict]))
+            await self._broker.until_it_works(lambda: consumer.settle([verdict]))

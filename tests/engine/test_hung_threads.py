@@ -8,7 +8,8 @@ import time
 import pytest
 
 from eventsource_fn import App, Context, HandlerDispatchError, ServiceError
-from eventsource_fn.engine import threads, watchdog
+from eventsource_fn.concurrency import threads
+from eventsource_fn.engine import watchdog
 from eventsource_fn.engine.dedupe import Status
 from eventsource_fn.hosts.function import Host
 from eventsource_fn.runtimes.aws import handler_for, lambda_handler

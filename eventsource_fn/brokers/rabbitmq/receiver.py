@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...app.errors import BrokerError
-from ...engine.values import Delivery
+from ...delivery.values import Delivery
 from ..port import MOST_BYTES_IN_HAND, Settings
 from . import wire
 from .link import Link, parcel_from
@@ -26,7 +26,7 @@ _FIRST_PREFETCH = 2  # until the size of the messages is known
 _PREFETCH_BYTES = MOST_BYTES_IN_HAND * 3 // 4
 
 
-class Inflow:
+class Receiver:
     """AMQP limits only the count, and per consumer. So a new limit takes a new consumer, and what
     arrives beyond the bound on bytes is dropped from memory and returned to the queue.
     """

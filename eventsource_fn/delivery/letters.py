@@ -125,8 +125,11 @@ def log_dead_letter(cause: Cause, failures: Sequence[Failure], app: str) -> None
     handlers = [each.handler for each in cause.failures]
     logging.getLogger("eventsource_fn.dead_letters").error(
         "dead-lettered %s %s after attempt %d: %s: %s",
-        *(event_type or "(no type)", event_id, cause.attempts),
-        *(cause.error_type, one_line(cause.message, 500)),
+        event_type or "(no type)",
+        event_id,
+        cause.attempts,
+        cause.error_type,
+        one_line(cause.message, 500),
         exc_info=next((error for name, error in failures if name != NO_HANDLER), None),
         extra={
             "app": app,

@@ -1,4 +1,4 @@
-"""The values that pass between the engine and the brokers and shims."""
+"""A source, a delivery from it, and the verdict on that."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ class Outcome(StrEnum):
     DEAD_LETTERED = "dead_lettered"
     SKIPPED = "skipped"
     LOGGED = "logged"
-    HELD = "held"  # a stop or a deadline came first, so it is handed back, and has used no attempt
+    HANDED_BACK = "handed_back"  # a stop or a deadline came first; it has used no attempt
 
 
 # The outcomes after which a message may be acknowledged.

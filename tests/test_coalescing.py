@@ -6,8 +6,8 @@ import uuid
 import pytest
 
 from eventsource_fn.app.ids import default_id, derived_id
-from eventsource_fn.brokers.coalescing import Coalescer
 from eventsource_fn.brokers.merging import Merger
+from eventsource_fn.concurrency.coalescing import Coalescer
 
 
 async def pause(rng):

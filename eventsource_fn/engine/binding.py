@@ -1,4 +1,4 @@
-"""One source's deliveries during one invocation of a function, or a worker's whole life."""
+"""The engine bound to one source: for one invocation of a function, or a worker's whole life."""
 
 from __future__ import annotations
 
@@ -13,22 +13,22 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from ..codec.decoding import Decoded
+from ..concurrency.frames import FirstTracebacks
+from ..concurrency.tasks import Task
+from ..delivery.values import Delivery, Publish, Verdict, WriteDeadLetter
 from . import telemetry
-from .decide import Result, Rules
-from .frames import FirstTracebacks
-from .tasks import Task
-from .values import Delivery, Publish, Verdict, WriteDeadLetter
+from .decide import CallResult, Rules
 
 if TYPE_CHECKING:
     from .execution import Execution
     from .message import Message
 
 
-class Outlets(msgspec.Struct, frozen=True, kw_only=True):
-    """Where the engine's decisions go."""
+class Callbacks(msgspec.Struct, frozen=True, kw_only=True):
+    """What the host does for the engine."""
 
     report: Callable[[Verdict], object] | None = None  # A worker settles the message by it.
-    measure: Callable[[Execution, Result], object] | None = None
+    measure: Callable[[Execution, CallResult], object] | None = None
     publish: Publish | None = None
     dead_letter: WriteDeadLetter | None = None
     is_handled_elsewhere: Callable[[str], Awaitable[bool]] | None = None  # takes a type
@@ -36,12 +36,12 @@ class Outlets(msgspec.Struct, frozen=True, kw_only=True):
     mark_alone: Callable[[Delivery, bool], Awaitable[None]] | None = None
 
 
-class Intake:
+class Binding:
     def __init__(
-        self, rules: Rules, outlets: Outlets, group: str, deadline: float, platform: object
+        self, rules: Rules, callbacks: Callbacks, group: str, deadline: float, platform: object
     ) -> None:
         self.rules = rules
-        self.outlets = outlets
+        self.callbacks = callbacks
         self.group = group
         self.deadline = deadline  # on time.monotonic()
         self.platform = platform  # its own object for this invocation

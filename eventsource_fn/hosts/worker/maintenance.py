@@ -33,12 +33,12 @@ async def keep_trimming(consumer: Trims, retention: float) -> None:
     await _repeat(lambda: consumer.trim(retention), every, "nothing is trimmed for now")
 
 
-async def _repeat(chore: Callable[[], Awaitable[None]], every: float, effect: str) -> None:
+async def _repeat(step: Callable[[], Awaitable[None]], every: float, effect: str) -> None:
     is_failing = False
     while True:
         began = time.monotonic()
         try:
-            await chore()
+            await step()
             is_failing = False
         except BrokerError as error:
             log.log(logging.DEBUG if is_failing else logging.WARNING, "%s: %s", effect, error)

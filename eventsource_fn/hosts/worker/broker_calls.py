@@ -20,7 +20,7 @@ log = logging.getLogger("eventsource_fn")
 _MOST_KNOWN_TYPES = 1_000
 
 
-class Link:
+class BrokerCalls:
     def __init__(self, consumer: Consumer) -> None:
         self.consumer = consumer
         self.is_down = False
@@ -38,13 +38,13 @@ class Link:
             return False
         fresh_from = time.monotonic() - consumer.answers_last
         async with self._looking_up:
-            asked_at, answer = self._lookups.get(event_type, (-math.inf, False))
-            if asked_at < fresh_from:
+            requested_at, answer = self._lookups.get(event_type, (-math.inf, False))
+            if requested_at < fresh_from:
                 if len(self._lookups) >= _MOST_KNOWN_TYPES:
                     self._lookups.clear()
-                asked_at = time.monotonic()
+                requested_at = time.monotonic()
                 answer = await self.until_it_works(lambda: consumer.is_handled(event_type))
-                self._lookups[event_type] = asked_at, answer
+                self._lookups[event_type] = requested_at, answer
         return answer
 
     async def until_it_works(self, call: Callable[[], Awaitable[T]]) -> T:

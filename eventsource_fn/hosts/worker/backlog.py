@@ -7,12 +7,12 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from itertools import islice
 
-from .call import BLOCKED, GAVE_UP, WAITING, Call
-from .engine import Engine
-from .intake import Intake
-from .message import Message
-from .queue import HandlerQueue
-from .values import Outcome, Verdict
+from ...delivery.values import Outcome, Verdict
+from ...engine.binding import Binding
+from ...engine.call import BLOCKED, GAVE_UP, WAITING, Call
+from ...engine.engine import Engine
+from ...engine.message import Message
+from ...engine.queue import HandlerQueue
 
 _BEHIND_SECONDS = 0.5  # A handler is behind once its next call has been in hand for so long.
 _PACE_SECONDS = 10.0  # Its pace is measured over about this long.
@@ -29,8 +29,8 @@ _UNSAVED_SECONDS = 1.0
 class Backlog:
     """Of one worker. `prefetch` is how many calls a handler should have ready."""
 
-    def __init__(self, engine: Engine, intake: Intake, prefetch: int) -> None:
-        self._engine, self._intake, self._prefetch = engine, intake, prefetch
+    def __init__(self, engine: Engine, binding: Binding, prefetch: int) -> None:
+        self._engine, self._binding, self._prefetch = engine, binding, prefetch
         queues = engine.scheduler.queues.values()
         # An app that has only jobs still reads its source, for the queue of events with no handler.
         self._queues = [it for it in queues if it.handler.event_classes and not it.handler.schedule]
@@ -57,7 +57,7 @@ class Backlog:
 
     def share(self, is_hand_full: bool) -> None:
         """Send back the messages that wait only for calls which will not start soon."""
-        if not self._intake.rules.can_share_backlog:
+        if not self._binding.rules.can_share_backlog:
             return
         now, surplus = time.monotonic(), dict[Call, HandlerQueue]()
         for queue in self._queues:
@@ -70,7 +70,7 @@ class Backlog:
     def unsaved(self) -> Iterator[Verdict]:
         """For each message that rests in hand with progress that a crash would lose."""
         since = time.monotonic() - _UNSAVED_SECONDS
-        for message in self._intake.unsettled.values():
+        for message in self._binding.unsettled.values():
             if message.arrived > since:
                 break
             if not (message.is_saved or message.writing or message.is_running):
@@ -86,7 +86,7 @@ class Backlog:
         """The handler that most messages in hand wait for, and their key if most have the same."""
         handlers, keys = Counter[str](), Counter[Hashable]()
         first_of_line: dict[Hashable, str] = {}
-        for message in self._intake.unsettled.values():
+        for message in self._binding.unsettled.values():
             keys[message.key] += 1
             for call in (each for each in message.calls if each.state is not GAVE_UP):
                 line = call.turn.line if call.turn else None
@@ -96,7 +96,7 @@ class Backlog:
         if not handlers:
             return None
         ((handler, _),), ((key, count),) = handlers.most_common(1), keys.most_common(1)
-        return handler, key if 2 * count > len(self._intake.unsettled) else None
+        return handler, key if 2 * count > len(self._binding.unsettled) else None
 
     def _surplus_of(self, queue: HandlerQueue, now: float, is_hand_full: bool) -> Iterator[Call]:
         yield from islice(queue.awaiting_probe, queue.slots, None)

@@ -1,0 +1,1 @@
+"""Tasks, threads and clocks. Nothing here knows of events."""

@@ -1,0 +1,1 @@
+"""The values that pass between the engine and the brokers and shims."""
