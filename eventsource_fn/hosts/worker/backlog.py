@@ -73,7 +73,10 @@ class Backlog:
         for message in self._binding.unsettled.values():
             if message.arrived > since:
                 break
-            if not (message.is_saved or message.writing or message.is_running):
+            # One that later messages of its key may overtake is saved even while it runs. If only
+            # theirs were saved, a crash would repeat its calls after theirs.
+            is_resting = message.ack_turn or not message.is_running
+            if is_resting and not (message.is_saved or message.writing):
                 message.is_saved = True
                 verdict = message.verdict_of(Outcome.POSTPONED)
                 verdict.progress = self._engine.settler.progress_of(
