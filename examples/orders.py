@@ -64,7 +64,7 @@ async def reserve_stock(event: OrderPlaced, ctx: Context) -> None:
 
 @app.handler(timeout=10, emits=OrderPaid)  # A plain function runs in a thread.
 def charge_card(event: OrderPlaced, ctx: Context) -> None:
-    # A retry runs every handler again; the key keeps the card from being charged twice.
+    # A retry or a crash can run this again; the key keeps the card from being charged twice.
     ctx.state.charge(event.card, event.total, ctx.idempotency_key, ctx.attempt)
     ctx.emit(OrderPaid(order_id=event.order_id, total=event.total))
 
