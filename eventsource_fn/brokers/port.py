@@ -102,9 +102,11 @@ class Status(msgspec.Struct, kw_only=True):
 class Inspector(Client):
     """Looks at a group, and takes no message from it."""
 
+    sees_in_hand = True  # whether `backlog` has the messages that workers have in hand
+
     @abstractmethod
     async def backlog(self) -> int:
-        """How many messages the group has yet to take. Cheap enough to ask again and again."""
+        """How many messages the group has yet to finish. Cheap enough to ask again and again."""
 
     @abstractmethod
     async def status(self) -> Status: ...

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any
 
 import msgspec
 
-from ..app.errors import NO_HANDLER, requested_delay
+from ..app.errors import NO_HANDLER, Failure, requested_delay
 from ..app.text import describe, one_line
 from ..delivery.letters import Cause, details
 from ..delivery.values import Verdict
@@ -114,7 +114,7 @@ class Report:
         if explanation and not verdict.failures:
             parts.append(style(f"[{explanation}]", dim=True))
         lines = ["  ".join(parts)]
-        for name, error in verdict.failures:
+        for name, error in _failures_of(verdict):
             lines += (_INDENT + text for text in self._failure(name, error))
         if explanation and verdict.failures:
             lines.append(_INDENT + style(f"[{explanation}]", dim=True))
@@ -134,7 +134,7 @@ class Report:
         return lines
 
     def _results(self, verdict: Verdict) -> str:
-        style, failed = self.terminal.style, dict(verdict.failures)
+        style, failed = self.terminal.style, dict(_failures_of(verdict))
         if NO_HANDLER in failed or not verdict.handlers:
             return "not handled" if failed else "no handler"
         results = []
@@ -143,6 +143,8 @@ class Report:
                 result = style("FAILED", fg="red")
             elif name in verdict.unfinished:
                 result = style("later", fg="yellow")
+            elif name in dict(verdict.failures):
+                result = style("gave up before", fg="red")
             else:
                 is_old = name in verdict.deduped or name in verdict.done_before
                 result = style("done before" if is_old else "ok", fg="green")
@@ -154,6 +156,11 @@ class Report:
         of = f" of {expected + self._emitted:,}" if expected else ""
         others = [f"{n:,} {_words(key)}" for key, n in self.counts.items() if n and key != "acked"]
         self.terminal.progress(", ".join([f"{settled:,}{of} settled", *others]))
+
+
+def _failures_of(verdict: Verdict) -> Sequence[Failure]:
+    """Those of this attempt; or all, once the message has ended."""
+    return verdict.failures if verdict.cause else verdict.new_failures or verdict.failures
 
 
 def _words(outcome: str) -> str:
@@ -183,7 +190,7 @@ def _record(verdict: Verdict, outcome: str) -> dict[str, Any]:
     }
     if verdict.cause:
         record["error_type"] = verdict.cause.error_type
-    record["failures"] = msgspec.to_builtins(details(verdict.failures))
+    record["failures"] = msgspec.to_builtins(details(_failures_of(verdict)))
     if verdict.deduped:
         record["deduped"] = verdict.deduped
     if verdict.emitted:

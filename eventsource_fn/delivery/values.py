@@ -97,7 +97,9 @@ class Outcome(StrEnum):
     DEAD_LETTERED = "dead_lettered"
     SKIPPED = "skipped"
     LOGGED = "logged"
-    HANDED_BACK = "handed_back"  # a stop or a deadline came first; it has used no attempt
+    HANDED_BACK = (
+        "handed_back"  # at a stop or a deadline, or to share a backlog; it uses no attempt
+    )
 
 
 # The outcomes after which a message may be acknowledged.
@@ -122,7 +124,7 @@ class Verdict(msgspec.Struct, eq=False):
     delay: float = 0.0  # until the message is wanted again
     is_timed: bool = False  # `delay` is the policy's or the handler's wish, and should be kept to
     is_in_place: bool = False  # the delivery stays in hand, and gets another verdict
-    is_only_a_wait: bool = False  # it was postponed, and no handler has failed or emitted
+    is_only_a_wait: bool = False  # it goes on later, and no handler has failed or emitted
     holds_key: bool = False  # it must come back before the later messages of its key
     progress: Progress | None = None  # to be kept for its next delivery, unless nothing has changed
     cause: Cause | None = None
@@ -131,7 +133,9 @@ class Verdict(msgspec.Struct, eq=False):
     @property
     def goes_back(self) -> bool:
         """Whether the source is to deliver it again after `delay`."""
-        return self.outcome in (Outcome.RETRY, Outcome.POSTPONED) and not self.is_in_place
+        if self.outcome is Outcome.HANDED_BACK:
+            return self.delay > 0
+        return self.outcome not in DONE and not self.is_in_place
 
 
 class Readings(msgspec.Struct, frozen=True):

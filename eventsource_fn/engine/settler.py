@@ -80,7 +80,9 @@ class Settler:
     def share(self, message: Message, delay: float) -> None:
         """Send it back, though calls of it are ready: any worker may take it after `delay`."""
         delays = [delay, *(self._waits.time_left(it) for it in message.waiting if it.due)]
-        self._send_back(message, Outcome.POSTPONED, min(delays))
+        verdict = message.verdict_of(Outcome.HANDED_BACK)
+        verdict.delay, verdict.is_only_a_wait = max(min(delays), 0.001), not verdict.emitted
+        self._settle(message, self._with_progress(message, verdict))
 
     def report_wait(self, message: Message) -> None:
         verdict = self._verdict_of_wait(message, is_in_place=True)
@@ -185,9 +187,8 @@ class Settler:
             keep_until_done(self._tasks.start(hook.tell(letter)), binding.hooks)
         return self._settle(message, verdict)
 
-    def _send_back(self, message: Message, outcome: Outcome, delay: float = 0) -> None:
+    def _send_back(self, message: Message, outcome: Outcome) -> None:
         verdict = message.verdict_of(outcome)
-        verdict.delay = delay
         if message.has_changed or outcome is not Outcome.HANDED_BACK:
             self._with_progress(message, verdict)
         self._settle(message, verdict)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 from ..app.application import App
@@ -27,10 +28,11 @@ def invoke(
 ) -> Result:
     """One invocation. What the function returned is in `response`, what it raised in `error`.
 
-    With `after`, it has the store of that earlier invocation, as a redelivery would.
+    With `after`, it is a redelivery, which finds the progress of that earlier invocation.
     """
     if is_in_event_loop():
         raise RuntimeError("call invoke from a plain test, not an async one")
+    payload = _received_again(payload) if after else payload
     result, recorder, host = Result(), Recorder(), Host(app)
 
     async def keep(delivery: Delivery, cause: Cause) -> None:
@@ -47,3 +49,12 @@ def invoke(
         finally:
             aws.close(host)
     return recorder.add_to(result)
+
+
+def _received_again(payload: Any) -> Any:
+    """SQS counts its deliveries, and a first one has no progress to look for."""
+    payload = copy.deepcopy(payload)
+    for record in payload.get("Records", ()) if isinstance(payload, dict) else payload:
+        if (attributes := record.get("attributes", {})).get("ApproximateReceiveCount") == "1":
+            attributes["ApproximateReceiveCount"] = "2"
+    return payload

@@ -12,7 +12,8 @@ _COUNT = "ApproximateNumberOfMessages"
 
 class SqsStatus(SqsSender, Inspector):
     async def backlog(self) -> int:
-        return _backlog([await self.attributes_of(queue) for queue in self.queues])
+        queues = [await self.attributes_of(queue) for queue in self.queues]
+        return _unread(queues) + _in_hand(queues)
 
     async def status(self) -> Status:
         queues = [await self.attributes_of(queue) for queue in self.queues]
@@ -21,12 +22,16 @@ class SqsStatus(SqsSender, Inspector):
         }
         dlqs = [await self.attributes_of(name) for name in names if name]
         return Status(
-            backlog=_backlog(queues),
-            in_hand=sum(int(it[f"{_COUNT}NotVisible"]) for it in queues),
+            backlog=_unread(queues),
+            in_hand=_in_hand(queues),
             dead_letters=sum(int(it[_COUNT]) + int(it[f"{_COUNT}NotVisible"]) for it in dlqs),
             note="what waits for a retry counts as in hand" if dlqs else "the queue has no DLQ",
         )
 
 
-def _backlog(queues: list[dict[str, Any]]) -> int:
+def _in_hand(queues: list[dict[str, Any]]) -> int:
+    return sum(int(it[f"{_COUNT}NotVisible"]) for it in queues)
+
+
+def _unread(queues: list[dict[str, Any]]) -> int:
     return sum(int(it[_COUNT]) + int(it[f"{_COUNT}Delayed"]) for it in queues)

@@ -15,7 +15,7 @@ _MOST_LISTS = 16  # The latest ones, so that a rolling deploy has both versions'
 
 
 async def announce(sender: RabbitSender, queues: list[str]) -> None:
-    """Only `status` reads this, so a worker that may not write it goes on."""
+    """It serves only for counting, so a worker that may not write it goes on."""
     with suppress(BrokerError):
         index = _index_of(sender)
         if await sender.queues.declare_if_allowed(index, CLASSIC | {"x-max-length": _MOST_LISTS}):

@@ -8,18 +8,25 @@ from .sender import RabbitSender
 
 
 class RabbitStatus(RabbitSender, Inspector):
+    sees_in_hand = False
+
     async def backlog(self) -> int:
-        return sum([await self.queues.count(queue) for queue in self.names.sources])
+        return await self._ready() + (await self._waiting() or 0)
 
     async def status(self) -> Status:
-        backlog, look_up = await self.backlog(), self.queues.look_up
-        delayed = [await look_up(queue) for queue in await index.announced(self)]
+        ready, look_up = await self._ready(), self.queues.look_up
         sources = [await look_up(it) for it in self.names.sources]
         dlq = await look_up(self.names.dlq)
-        waiting = sum(each.message_count for each in delayed if each is not None)
         return Status(
-            backlog=backlog,
-            waiting_retries=waiting if delayed else None,
+            backlog=ready,
+            waiting_retries=await self._waiting(),
             dead_letters=0 if dlq is None else dlq.message_count,
             workers=max((each.consumer_count for each in sources if each is not None), default=0),
         )
+
+    async def _ready(self) -> int:
+        return sum([await self.queues.count(queue) for queue in self.names.sources])
+
+    async def _waiting(self) -> int | None:
+        delayed = [await self.queues.look_up(queue) for queue in await index.announced(self)]
+        return sum(each.message_count for each in delayed if each is not None) if delayed else None

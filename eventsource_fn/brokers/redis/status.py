@@ -18,11 +18,15 @@ _UNREAD = {b"last-delivered-id": b"0-0", b"pending": 0}  # how a group starts
 class RedisStatus(RedisSender, Inspector):
     async def backlog(self) -> int:
         async with self.server.using("read from") as redis:
-            return sum([await self._unread(redis, stream) for stream in self.names.sources])
+            total = 0
+            for stream in self.names.sources:
+                info = (await self._groups(redis, stream)).get(self.names.group, _UNREAD)
+                total += info[b"pending"] + await _unread(redis, stream, info)
+        return total
 
     async def status(self) -> Status:
         group, note = self.names.group, None
-        in_hand = waiting = 0
+        unread = in_hand = waiting = 0
         times: list[float] = []
         workers: set[bytes] = set()
         async with self.server.using("read from") as redis:
@@ -33,6 +37,7 @@ class RedisStatus(RedisSender, Inspector):
                 if info is _UNREAD:
                     others = f"; it has {one_line(', '.join(groups))}" * bool(groups)
                     note = f"no worker of {one_line(group)} has been on {one_line(stream)}{others}"
+                unread += await _unread(redis, stream, info)
                 after = b"(" + info[b"last-delivered-id"]
                 ids = [it[0] for it in await call("XRANGE", stream, after, "+", "COUNT", 1)]
                 if info[b"pending"]:
@@ -46,7 +51,7 @@ class RedisStatus(RedisSender, Inspector):
                 workers.update(await scripts.LIVE_WORKERS.run(redis, [key], "", 0))
             letters = await _count(redis, self.names.dlq, b"-", group)
         return Status(
-            backlog=await self.backlog(),
+            backlog=unread,
             in_hand=in_hand,
             waiting_retries=waiting,
             dead_letters=letters,
@@ -59,15 +64,15 @@ class RedisStatus(RedisSender, Inspector):
         flat = await scripts.GROUPS.run(redis, [stream])
         return {as_text(info[b"name"]): info for info in map(pairs, flat)}
 
-    async def _unread(self, redis: Any, stream: str) -> int:
-        info = (await self._groups(redis, stream)).get(self.names.group, _UNREAD)
-        length: int = await redis.xlen(stream)
-        if info[b"last-delivered-id"] == b"0-0":
-            return length
-        if info.get(b"lag") is not None:  # It also counts what has been trimmed unread.
-            return min(int(info[b"lag"]), length)
-        # Redis 6 keeps no such count, and later versions lose it when an entry is deleted.
-        return await _count(redis, stream, b"(" + info[b"last-delivered-id"], "")
+
+async def _unread(redis: Any, stream: str, info: dict[bytes, Any]) -> int:
+    length: int = await redis.xlen(stream)
+    if info[b"last-delivered-id"] == b"0-0":
+        return length
+    if info.get(b"lag") is not None:  # It also counts what has been trimmed unread.
+        return min(int(info[b"lag"]), length)
+    # Redis 6 keeps no such count, and later versions lose it when an entry is deleted.
+    return await _count(redis, stream, b"(" + info[b"last-delivered-id"], "")
 
 
 async def _count(redis: Any, stream: str, start: bytes, group: str) -> int:

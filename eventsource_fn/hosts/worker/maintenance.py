@@ -23,7 +23,10 @@ async def keep_counting(settings: Settings, service: Service) -> None:
     service.own(inspector.close)
 
     async def count() -> None:
-        service.backlog = await inspector.backlog()
+        backlog, readings = await inspector.backlog(), service.readings()
+        service.backlog = backlog + (
+            readings.in_hand if readings and not inspector.sees_in_hand else 0
+        )
 
     await _repeat(count, _COUNT_SECONDS, "the backlog's metric stands still")
 
