@@ -4,6 +4,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from eventsource_fn import App, Context, Event, PermanentError
+from eventsource_fn.brokers import EMULATIONS
 from eventsource_fn.testing import (
     assert_idempotent,
     deliver,
@@ -64,6 +65,46 @@ def test_invoke_keeps_emits_dedupe_records_and_dead_letters_in_memory(monkeypatc
     assert (seen, len(result.emitted)) == ([("work", "test", False)], 1)
     assert [letter.error_type for letter in result.dead_letters] == ["PermanentError"]
     assert "step: OSError" in str(invoke(app, sqs_event(Step(n=2))).error)
+
+
+def with_a_sibling():
+    """`charge` fails on its first `n` attempts."""
+    app, runs = App("orders"), Counter()
+
+    @app.handler
+    def charge(event: Step, ctx: Context):
+        runs["charge"] += 1
+        if ctx.attempt <= event.n:
+            raise OSError
+
+    @app.handler
+    def email(event: Step, ctx: Context):
+        runs["email"] += 1
+        ctx.emit(Foreign())
+
+    return app, runs
+
+
+@pytest.mark.parametrize(("remembers", "emails"), [(True, [1, 0, 0]), (False, [1, 1, 1])])
+def test_invoke_after_an_earlier_result_repeats_only_what_had_not_succeeded(remembers, emails):
+    (app, runs), event, results = with_a_sibling(), Step(n=2), [None]
+    for attempt in (1, 2, 3):
+        after = results[-1] if remembers else None
+        results.append(invoke(app, sqs_event(event, attempt=attempt), after=after))
+    assert [result.outcomes for result in results[1:]] == [["retry"], ["retry"], ["acked"]]
+    assert [len(result.emitted) for result in results[1:]] == emails
+    assert runs == {"charge": 3, "email": sum(emails)}
+
+
+@pytest.mark.parametrize("broker", EMULATIONS)
+def test_deliver_shows_a_sibling_once(broker):
+    app, runs = with_a_sibling()
+    result = deliver(app, Step(n=9), broker=broker)
+    attempts = 1 if broker == "memory" else 4
+    assert runs == {"charge": attempts, "email": 1}
+    assert [name for name, _ in result.failures] == ["charge"] * attempts
+    assert len(result.emitted) == 1
+    assert [it.succeeded for it in result.dead_letters] == [("email",)] * (broker != "memory")
 
 
 def test_headers_include_the_envelopes_own_attributes():

@@ -12,15 +12,18 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from azure.data.tables import TableClient
 from google.cloud import firestore
 
-from eventsource_fn import App, Context
+from eventsource_fn import App, Context, HandlerDispatchError
 from eventsource_fn.app.application import manifest_of
 from eventsource_fn.brokers.azure import wire as storage
 from eventsource_fn.brokers.gcp import wire as pubsub
-from eventsource_fn.brokers.letters import progress_in
+from eventsource_fn.brokers.kafka.partitions import Partition
+from eventsource_fn.delivery.progress import progress_in
+from eventsource_fn.runtimes.aws import lambda_handler
 from eventsource_fn.stores import open_store
-from eventsource_fn.testing import deliver
+from eventsource_fn.testing import deliver, sqs_event
+from tests.support import until
 from tests.support.buses import unique
-from tests.support.orders import Order, Shipped, make_app, order
+from tests.support.orders import Order, Shipped, body, make_app, order
 
 BODY = b'{"event_type":"Order","event_id":"e-1","occurred_at":"2026-12-31T06:00:00Z","fails":0}'
 FAILURES = '[{"handler":"charge","error_type":"ValueError","message":"no funds"}]'
@@ -38,15 +41,14 @@ CAUSE = {
 DEDUPE_KEY = "7aa978fb-99fc-5177-b00b-bf0753f890f4"  # of orders, send_receipt, e-1
 
 
-async def store_in_redis(bus):
+async def store_in_redis(bus, **added):
     with redis.Redis.from_url(bus.url) as client:
         place = {"original_message_id": "1-0", "dlq_original_stream": f"{bus.prefix}:stream"}
-        client.xadd(
-            f"{bus.prefix}:stream_dlq", {"payload": BODY, "retry_count": 3, **CAUSE, **place}
-        )
+        fields = {"payload": BODY, "retry_count": 3, **CAUSE, **place, **added}
+        client.xadd(f"{bus.prefix}:stream_dlq", fields)
 
 
-async def store_in_rabbitmq(bus, suffix=".dlq", headers=None):
+async def store_in_rabbitmq(bus, suffix=".dlq", headers=None, **added):
     await bus.join()
     headers = headers or {
         "x-retry-count": 3,
@@ -59,6 +61,7 @@ async def store_in_rabbitmq(bus, suffix=".dlq", headers=None):
         "x-dlq-event-id": "e-1",
         "x-dlq-event-type": "Order",
         "x-dlq-original-queue": f"{bus.prefix}.orders",
+        **added,
     }
     async with await aio_pika.connect(bus.url) as connection:
         message = aio_pika.Message(BODY, headers=headers, message_id="e-1")
@@ -67,8 +70,9 @@ async def store_in_rabbitmq(bus, suffix=".dlq", headers=None):
         )
 
 
-async def store_in_kafka(bus):
-    topic, headers = f"{bus.prefix}.stream.dlq", [(k, v.encode()) for k, v in CAUSE.items()]
+async def store_in_kafka(bus, **added):
+    topic = f"{bus.prefix}.stream.dlq"
+    headers = [(k, v.encode()) for k, v in (CAUSE | added).items()]
     async with AIOKafkaProducer(bootstrap_servers=bus.url[8:].partition("?")[0]) as producer:
         for _ in range(2):
             await producer.send(topic, BODY, partition=0, headers=headers)
@@ -76,13 +80,24 @@ async def store_in_kafka(bus):
         await producer.send(topic, b'{"settled_offsets":[0]}', partition=0, headers=marker)
 
 
-async def store_in_sqs(bus):
-    cause = CAUSE | {"dlq_original_queue": bus.name}
+async def store_in_sqs(bus, **added):
+    cause = CAUSE | {"dlq_original_queue": bus.name} | added
     details = {"cause": cause, "attributes": {"extra": ["String", "x"]}, "base64_body": True}
     attributes = {"dlq_details": {"DataType": "String", "StringValue": json.dumps(details)}}
     bus.sqs.send_message(
         QueueUrl=bus.dlq_url, MessageBody=b64encode(BODY).decode(), MessageAttributes=attributes
     )
+
+
+def store_in_dynamodb(table, item):
+    client = boto3.client("dynamodb")
+    client.create_table(
+        TableName=table,
+        BillingMode="PAY_PER_REQUEST",
+        KeySchema=[{"AttributeName": "id", "KeyType": "HASH"}],
+        AttributeDefinitions=[{"AttributeName": "id", "AttributeType": "S"}],
+    )
+    client.put_item(TableName=table, Item=item)
 
 
 @pytest.mark.parametrize("bus", ["redis", "rabbitmq", "kafka", "sqs"], indirect=True)
@@ -141,15 +156,8 @@ async def test_a_dedupe_record_still_counts(make_bus, moto, store):
         with redis.Redis.from_url(bus.url) as client:
             client.set(f"eventsource-fn:dedupe:{DEDUPE_KEY}", "done")
     else:
-        client = boto3.client("dynamodb")
-        client.create_table(
-            TableName=table,
-            BillingMode="PAY_PER_REQUEST",
-            KeySchema=[{"AttributeName": "id", "KeyType": "HASH"}],
-            AttributeDefinitions=[{"AttributeName": "id", "AttributeType": "S"}],
-        )
         item = {"id": {"S": DEDUPE_KEY}, "holder": {"S": "done"}, "expires_at": {"N": "9999999999"}}
-        client.put_item(TableName=table, Item=item)
+        store_in_dynamodb(table, item)
 
     @app.handler(dedupe=True)
     async def send_receipt(event: Order): ...
@@ -234,7 +242,7 @@ async def test_either_digest_of_a_version_3_fingerprint_matches(make_bus, digest
 
 def test_a_postponement_of_version_2_keeps_its_count_and_its_mark():
     progress = progress_in('{"asked":99,"replayed":true}')
-    assert (progress.asked, progress.replayed) == (99, True)
+    assert (progress.message_postponements, progress.replayed) == (99, True)
 
 
 def test_the_dead_letters_of_version_4_open_whole():
@@ -268,3 +276,134 @@ async def test_the_dedupe_records_of_version_4_are_honoured(firestore_server, az
         store = open_store(manifest_of(app), url)
         assert await store.claim(DEDUPE_KEY, "mine", 30) == row["fingerprint"]
         await store.close()
+
+
+# Version 5. `audit` has succeeded, `refund` has given up, and `charge` has a time for its retry.
+
+CALLS = (
+    '"succeeded":[[0,"audit"]],"calls":['
+    '{"handler":"charge","attempt":2,"due":1700000050.709,"failing_since":1700000000.709},'
+    '{"handler":"refund","waits":1,"due":0.0,"failing_since":1700000000.709,'
+    '"gave_up":{"type":"PermanentError","message":"refused","is_permanent":true}}]}'
+)
+WITH_THE_MESSAGE = {
+    "redis": '{"attempt":2,"digest":"a93d5001-ae4a-5eee-b062-6b5f62c76a22",' + CALLS,
+    "rabbitmq": '{"attempt":2,"digest":"87f815cb-ca6a-5a0a-a9f9-9a6cbad4b198",' + CALLS,
+}
+IN_THE_STORE = '{"attempt":2,"digest":"1fee72e2-5169-5f95-96a0-6ec0e5dcf183",' + CALLS
+PROGRESS_KEY = "6dfb2154-7731-5693-857e-ed7d26d337d5"  # of orders, queue, message-1 and the body
+IN_A_LETTER = (
+    '{"digest":"87f815cb-ca6a-5a0a-a9f9-9a6cbad4b198","succeeded":[[0,"audit"]],'
+    '"calls":[{"handler":"charge"},{"handler":"refund"}]}'
+)
+REVIVED = IN_A_LETTER.removesuffix("}") + ',"replayed":true}'
+
+
+def three_handlers():
+    app = App("orders")
+    app.calls = []
+    for name in ("audit", "charge", "refund"):
+
+        @app.handler(name=name)
+        async def note(event: Order, ctx: Context, name=name):
+            app.calls.append((name, ctx.attempt, ctx.replayed))
+
+    return app
+
+
+async def leave_waiting(bus, progress, failed=1):
+    if bus.kind == "rabbitmq":
+        headers = {"x-progress": f"{bus.prefix}.orders {progress}", "x-retry-count": failed}
+        return await store_in_rabbitmq(bus, "", headers)
+    stream, pending = f"{bus.prefix}:stream", {"time": 1, "retrycount": failed, "force": True}
+    with redis.Redis.from_url(bus.url) as client:
+        client.xadd(stream, {"payload": BODY}, id="1-0")
+        client.xgroup_create(stream, "orders", "$")
+        client.xclaim(stream, "orders", "waiting-retries", 0, ["1-0"], justid=True, **pending)
+        client.hset(f"{stream}:attempts:orders", "1-0", f"{failed} 1700000050712 {progress}")
+
+
+@pytest.mark.parametrize("bus", WITH_THE_MESSAGE, indirect=True)
+async def test_each_call_of_version_5_goes_on_where_it_was(bus):
+    await leave_waiting(bus, WITH_THE_MESSAGE[bus.kind])
+    await bus.run(app := three_handlers())
+    assert app.calls == [("charge", 2, False)]
+    (letter,) = await bus.dead_letters()
+    assert (letter.handlers, letter.succeeded) == (("refund",), ("audit", "charge"))
+    assert (letter.error_type, letter.error_message) == ("PermanentError", "refused")
+    assert letter.headers["dlq_progress"] == (
+        '{"digest":"87f815cb-ca6a-5a0a-a9f9-9a6cbad4b198",'
+        '"succeeded":[[0,"audit"],[0,"charge"]],"calls":[{"handler":"refund"}]}'
+    )
+
+
+@pytest.mark.parametrize("bus", WITH_THE_MESSAGE, indirect=True)
+async def test_a_call_of_version_5_does_not_run_before_it_is_due(bus):
+    await leave_waiting(bus, WITH_THE_MESSAGE[bus.kind].replace("1700000050.709", "4102444800.5"))
+    app = three_handlers()
+
+    @app.handler
+    async def added_since(event: Order):
+        app.calls.append("added_since")
+
+    async with bus.worker(app):
+        await until(lambda: app.calls)
+    assert app.calls == ["added_since"]
+
+
+@pytest.mark.parametrize("bus", ["redis", "rabbitmq", "kafka", "sqs"], indirect=True)
+async def test_a_dead_letter_of_version_5_replays_only_what_has_not_succeeded(bus):
+    await globals()[f"store_in_{bus.kind}"](bus, dlq_progress=IN_A_LETTER)
+    async with bus.dlq() as dlq:
+        assert (await dlq.show("e-1")).succeeded == ("audit",)
+        await dlq.replay(all=True)
+    await bus.run(app := three_handlers())
+    assert sorted(app.calls) == [("charge", 1, True), ("refund", 1, True)]
+
+
+@pytest.mark.parametrize("form", ["revived entry", "copy"])
+async def test_a_replay_of_version_5_that_is_on_its_way_keeps_its_progress(make_bus, form):
+    bus = make_bus("redis")
+    if form == "copy":
+        marks = {"replay_for_group": "orders", "replay_event_id": "e-1", "dlq_replay_count": "1"}
+        with redis.Redis.from_url(bus.url) as client:
+            fields = {"payload": BODY, "dlq_progress": IN_A_LETTER, **marks}
+            client.xadd(f"{bus.prefix}:stream", fields)
+    else:
+        await leave_waiting(bus, REVIVED, failed=0)
+    await bus.run(app := three_handlers())
+    assert sorted(app.calls) == [("charge", 1, True), ("refund", 1, True)]
+
+
+@pytest.mark.parametrize("store", ["redis", "dynamodb"])
+@pytest.mark.parametrize("record", [IN_THE_STORE, '{"is_done":true}'], ids=["partly done", "done"])
+def test_a_progress_record_of_version_5_counts(redis_server, moto, monkeypatch, store, record):
+    if store == "redis":
+        with redis.Redis.from_url(url := f"{redis_server.url.rstrip('/')}/4") as client:
+            client.set(f"eventsource-fn:progress:{PROGRESS_KEY}", record)
+    else:
+        url = f"dynamodb://{(table := unique())}"
+        item = {"id": {"S": PROGRESS_KEY}, "holder": {"S": "progress"}, "progress": {"S": record}}
+        store_in_dynamodb(table, item | {"expires_at": {"N": "9999999999"}})
+    monkeypatch.setenv("EVENTSOURCE_FN_DEDUPE_STORE", url)
+    function, payload = lambda_handler(app := three_handlers()), sqs_event(BODY, attempt=2)
+    if record == IN_THE_STORE:
+        with pytest.raises(HandlerDispatchError, match="refund: PermanentError: refused"):
+            function(payload, None)
+    else:
+        function(payload, None)
+    assert app.calls == [("charge", 2, False)] * (record == IN_THE_STORE)
+
+
+async def test_a_kafka_commit_of_version_5_names_the_records_that_are_finished(make_bus):
+    bus, note = make_bus("kafka"), '{"read_until":11,"finished":"eJzjYgIAABgADQ=="}'
+    hosts, partition = bus.url[8:].partition("?")[0], TopicPartition(f"{bus.prefix}.stream", 0)
+    async with AIOKafkaProducer(bootstrap_servers=hosts) as producer:
+        for offset in range(14):
+            await producer.send(partition.topic, body(str(offset)), partition=0)
+    async with AIOKafkaConsumer(bootstrap_servers=hosts, group_id="orders") as consumer:
+        consumer.assign([partition])
+        await consumer.commit({partition: (1, note)})
+    await bus.run(app := make_app())
+    assert sorted(map(int, app.handled)) == [1, 3, 5, 6, 7, 8, 9, 11, 12, 13]
+    assert Partition(1, note, set(), 14).read_until == 11

@@ -1,12 +1,22 @@
 import asyncio
+import json
 import subprocess
+from base64 import b64decode, b64encode
 
 import pytest
+import redis
+from azure.functions import meta
+from azure.storage.queue import QueueClient
+from google.cloud import pubsub_v1
 
-from eventsource_fn import ConfigurationError, Event
+from eventsource_fn import App, ConfigurationError, DeadLetters, Event, PermanentError
+from eventsource_fn.codec.encoding import Message
+from eventsource_fn.runtimes.http import asgi_app
 from tests.support import ROOT, until
+from tests.support.buses import unique
 from tests.support.command import COMMAND, cli, records
 from tests.support.orders import Order, body, make_app, order
+from tests.support.shims import Azure, push
 
 everywhere = pytest.mark.parametrize(
     "bus", ["redis", "rabbitmq", "kafka", "sqs", "pubsub"], indirect=True
@@ -66,6 +76,142 @@ async def test_a_letter_that_fails_again_is_listed_again_and_purged(bus):
         assert (await queue.show("e")).attempts == 1
         assert await queue.purge("e") == 1
     assert [letter.event_id for letter in await bus.dead_letters()] == ["f"]
+
+
+HANDLERS = ["audit", "charge", "email"]
+UNNAMED = b'{"event_type": "Order"}'  # It has no id of its own.
+
+
+def three_handlers(*failing):
+    """Each adds its name to `app.ran`, and fails for good while that is in `app.failing`."""
+    app = App("orders")
+    app.ran, app.failing = [], failing
+    for name in HANDLERS:
+
+        @app.handler(name=name)
+        async def handle(event: Order, name=name):
+            app.ran.append(name)
+            if name in app.failing:
+                raise PermanentError("refused")
+
+    return app
+
+
+async def replay_again_and_again(app, open_dlq, handle_next):
+    """`handle_next` returns once the app has dealt with one more delivery of the event."""
+    steps = [  # all_handlers, those that fail, and those that must run
+        (None, ["audit", "charge"], HANDLERS),
+        (False, ["charge"], ["audit", "charge"]),
+        (False, ["charge"], ["charge"]),
+        (True, HANDLERS, HANDLERS),
+        (False, ["email"], HANDLERS),
+        (False, [], ["email"]),
+    ]
+    for step, (all_handlers, app.failing, expected) in enumerate(steps):
+        if step:
+            async with open_dlq() as queue:
+                assert await queue.replay(all=True, all_handlers=all_handlers) == 1
+        await handle_next()
+        assert sorted(app.ran) == expected, f"step {step}"
+        app.ran.clear()
+        async with open_dlq() as queue:
+            found = [sorted(letter.succeeded) async for letter in queue.list()]
+        others = [name for name in HANDLERS if name not in app.failing]
+        assert found == ([others] if app.failing else []), f"step {step}"
+
+
+@pytest.mark.parametrize(
+    ("bus", "trims"),
+    [
+        pytest.param("redis", 0, id="redis"),
+        pytest.param("redis", 1, id="redis, trimmed once"),
+        pytest.param("redis", 9, id="redis, trimmed each time"),
+        pytest.param("rabbitmq", 0, id="rabbitmq"),
+        *(pytest.param(it, 0, id=it, marks=pytest.mark.slow) for it in ("kafka", "sqs", "pubsub")),
+    ],
+    indirect=["bus"],
+)
+async def test_a_replay_runs_only_what_has_not_succeeded_unless_it_is_told_to(bus, trims, muted):
+    app, seen = three_handlers("audit", "charge"), []
+
+    async def handle_next():
+        seen.append(await until(lambda: log.verdicts[len(seen) :]))
+        await asyncio.sleep(0.1)  # for its acknowledgement
+        if len(seen) <= trims:
+            with redis.Redis.from_url(bus.url) as client:
+                client.xtrim(f"{bus.prefix}:stream", maxlen=0, approximate=False)
+
+    async with bus.worker(app, UNNAMED) as log:
+        await replay_again_and_again(app, bus.dlq, handle_next)
+
+
+async def test_a_replay_to_a_storage_queue_runs_only_what_has_not_succeeded(azurite, monkeypatch):
+    monkeypatch.setenv("EVENTSOURCE_FN_DEAD_LETTERS", url := f"storagequeue://dummy/{unique()}")
+    name, functions = url.rpartition("/")[2], Azure(app := three_handlers())
+    queue = QueueClient.from_connection_string(azurite, name, api_version="2025-05-05")
+    queue.create_queue()
+    queue.send_message(b64encode(UNNAMED).decode())
+
+    async def handle_next():
+        queue.delete_message(message := queue.receive_message())
+        data = meta.Datum(b64decode(message.content), "bytes")
+        await functions.call("storage_my_q", data, Id=message.id, DequeueCount="1")
+
+    await replay_again_and_again(app, lambda: DeadLetters(url), handle_next)
+
+
+@pytest.mark.parametrize("bus", ["pubsub"], indirect=True)
+@pytest.mark.parametrize(
+    "event",
+    [order("e"), Message(UNNAMED, {}), Message(UNNAMED, {"event_id": "e"})],
+    ids=["id in the body", "no id", "id in an attribute"],
+)
+async def test_a_replay_that_is_pushed_runs_only_what_has_not_succeeded(bus, event, monkeypatch):
+    monkeypatch.setenv("EVENTSOURCE_FN_DEAD_LETTERS", bus.url)
+    await bus.join()
+    await bus.publish(event)
+    app, subscription = three_handlers(), f"projects/test/subscriptions/{bus.prefix}-orders"
+    serve = asgi_app(app)
+
+    async def handle_next():
+        (received,) = subscriber.pull(subscription=subscription, max_messages=1).received_messages
+        subscriber.acknowledge(subscription=subscription, ack_ids=[received.ack_id])
+        message, replies = received.message, asyncio.Queue()
+        pushed = push(message.data, subscription=subscription)
+        pushed["message"] |= {"messageId": message.message_id, "attributes": {**message.attributes}}
+
+        async def receive():
+            return {"type": "http.request", "body": json.dumps(pushed).encode()}
+
+        scope = {"type": "http", "method": "POST", "path": "/", "headers": []}
+        await serve(scope, receive, replies.put)
+        assert replies.get_nowait()["status"] == 200
+
+    with pubsub_v1.SubscriberClient() as subscriber:
+        await replay_again_and_again(app, bus.dlq, handle_next)
+
+
+@pytest.mark.parametrize(
+    "bus",
+    [
+        "redis",
+        *(
+            pytest.param(it, marks=pytest.mark.slow)
+            for it in ("rabbitmq", "kafka", "sqs", "pubsub")
+        ),
+    ],
+    indirect=True,
+)
+async def test_the_command_shows_what_has_succeeded_and_can_replay_it_too(bus):
+    app = three_handlers("charge")
+    await bus.run(app, order("e"))
+    assert "\nsucceeded  audit, email\n" in dlq(bus, "show", "e").out
+    assert records(dlq(bus, "list", "--json"))[0]["succeeded"] == ["audit", "email"]
+    for flags, expected in (((), ["charge"]), (("--all-handlers",), HANDLERS)):
+        app.ran.clear()
+        dlq(bus, "replay", "e", *flags)
+        await bus.run(app)
+        assert sorted(app.ran) == expected
 
 
 @pytest.mark.parametrize("bus", ["redis", "kafka"], indirect=True)
