@@ -218,7 +218,9 @@ async def test_a_kafka_commit_of_version_2_names_its_culprit(make_bus):
     hosts, partition = bus.url[8:].partition("?")[0], TopicPartition(f"{bus.prefix}.stream", 0)
     async with AIOKafkaProducer(bootstrap_servers=hosts) as producer:
         await producer.send(partition.topic, BODY, partition=0)
-    async with AIOKafkaConsumer(bootstrap_servers=hosts, group_id="orders") as consumer:
+    async with AIOKafkaConsumer(
+        bootstrap_servers=hosts, group_id="orders", enable_auto_commit=False
+    ) as consumer:
         consumer.assign([partition])
         note = '{"owner":"0a1b2c3d4e5f","running_alone":0,"crashes":3,"died_alone":[0]}'
         await consumer.commit({partition: (0, note)})

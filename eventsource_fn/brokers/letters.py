@@ -27,7 +27,7 @@ def cause_fields(cause: Cause, group: str) -> dict[str, str]:
         "dlq_consumer_group": group,
         "dlq_event_id": cause.event_id,
         "dlq_event_type": cause.event_type,
-    } | ({LETTER_PROGRESS: cause.progress.text()} if cause.progress.succeeded else {})
+    } | ({LETTER_PROGRESS: cause.progress.text()} if cause.progress.digest else {})
 
 
 def progress_field(letter: DeadLetter) -> dict[str, str]:

@@ -41,7 +41,8 @@ class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
     down_since: Mapping[str, float] = {}  # by handler; in epoch seconds
     replayed: bool = False  # on a broker that replays the very message, to which no header is added
     is_done: bool = False  # it is delivered again only because others of its batch are not done
-    # Formats 2 to 4 have these two counts for the whole message, in place of `calls`.
+    saved_at: float = 0.0  # in epoch seconds; only for a keyed message of an ordered source
+    # In place of `calls`, for the whole message: in formats 2 to 4, or if `calls` is too long.
     message_waits: int = msgspec.field(default=0, name="postponements")
     message_postponements: int = msgspec.field(default=0, name="asked")
 
@@ -54,11 +55,17 @@ class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
         return tuple(dict.fromkeys(handler for _, handler in self.succeeded))
 
     def text(self) -> str:
-        """If that would be too long, the calls are left out, and so all run again."""
+        """If it is too long, the calls share one count. If it still is, all of them run again."""
         text = msgspec.json.encode(self).decode()
-        if len(text) > _MOST_CHARACTERS:
-            return replace(self, succeeded=(), calls=(), down_since={}).text()
-        return text
+        if len(text) <= _MOST_CHARACTERS:
+            return text
+        if not self.calls:
+            return replace(self, succeeded=(), down_since={}).text()
+        waits = max(call.waits for call in self.calls)
+        postponements = max(call.postponements for call in self.calls)
+        return replace(
+            self, calls=(), message_waits=waits, message_postponements=postponements
+        ).text()
 
 
 NO_PROGRESS = Progress()

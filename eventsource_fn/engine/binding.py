@@ -18,6 +18,7 @@ from ..concurrency.tasks import Task
 from ..delivery.values import Delivery, Publish, Verdict, WriteDeadLetter
 from . import telemetry
 from .decide import CallResult, Rules
+from .repeats import Repeats
 
 if TYPE_CHECKING:
     from .execution import Execution
@@ -49,6 +50,7 @@ class Binding:
         self.context = contextvars.copy_context()  # each handler call gets a copy
         self.context.run(telemetry.is_wanted.set, self.telemetry is not None)
         self.tracebacks = FirstTracebacks()
+        self.repeats = Repeats()
         self.unsettled: dict[Delivery, Message] = {}  # in arrival order
         self.hooks: set[Task] = set()  # that are hearing of its dead letters
         self.cleanups: set[Task] = set()  # such as the rollbacks of handlers that were cut off

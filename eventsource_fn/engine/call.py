@@ -58,6 +58,7 @@ class Turn(msgspec.Struct, eq=False):
     message: Message
     calls: list[Call] = []  # those that have not succeeded
     is_in_line: bool = False
+    is_closed: bool = False  # an earlier event of its line comes back, so none of its calls starts
     ahead: Turn | None = None
     behind: Turn | None = None
 
@@ -134,7 +135,7 @@ class Call(msgspec.Struct, eq=False):
         if decision.reason in (Reason.SPLIT, Reason.KEY, Reason.RECHECK):
             return
         message.attempt = max(message.attempt, self.attempt)
-        message.failed += (self,)
+        message.failed.append(self)
         message.has_changed, message.has_news, message.is_saved = True, True, False
         # It has run and the process is alive, so it is no longer a suspect. But attempts in place
         # start from 1 after a crash, and one that is fatal only on a later one must stay alone.
@@ -153,6 +154,8 @@ class Call(msgspec.Struct, eq=False):
 
     def progress(self, may_give_up: bool) -> CallProgress:
         gave_up = None
+        # The next deployment may have a handler for the event, or may ignore it.
+        may_give_up = may_give_up and self.name != NO_HANDLER
         if may_give_up and self.state is GAVE_UP and (error := self.result.error) is not None:
             text = clip(message_of(error), 1000)
             gave_up = LastError(clip(type(error).__name__, 100), text, is_permanent(error))

@@ -222,6 +222,17 @@ def _wait_in_place(reason: Reason, delay: float) -> Decision:
     return Decision(Step.WAIT, reason, delay, is_in_place=True, keeps_key=True)
 
 
+def holds_key_until_redelivery(decision: Decision, rules: Rules) -> bool:
+    """Then no later event of its key and lane can run in this invocation."""
+    is_left_to_platform = not (rules.is_worker or decision.is_in_place)
+    return is_left_to_platform and decision.keeps_key and rules.source.ordered
+
+
+def awaits_probe(is_retry: bool, condition: Condition, rules: Rules) -> bool:
+    """While a handler is down, a worker starts only about one of its retries a second."""
+    return is_retry and condition is Condition.DOWN and rules.is_worker
+
+
 def goes_back(
     waits: Sequence[Decision], is_plain_retry: bool, has_unsent: bool, rules: Rules
 ) -> bool:

@@ -18,7 +18,17 @@ from ..concurrency.tasks import Tasks
 from ..delivery.values import Delivery
 from .binding import Binding, keep_until_done
 from .call import ABSENT, GAVE_UP, READY, RUNNING, STOPPED, WAITING, Call, Turn
-from .decide import CallResult, Condition, Decision, Facts, Reason, Step, decide, first_attempt
+from .decide import (
+    CallResult,
+    Condition,
+    Decision,
+    Facts,
+    Reason,
+    Step,
+    decide,
+    first_attempt,
+    holds_key_until_redelivery,
+)
 from .dedupe import Claims, DedupeStore
 from .execution import Execution
 from .executor import Executor
@@ -161,10 +171,12 @@ class Engine:
                 turns[place].calls.append(call)
                 call.turn = None if call.handler is ABSENT else turns[place]
         message.turns = tuple(turns.values())
-        # Lanes and batches let a message finish before an earlier one of its key. If only that
-        # one were delivered again, with no progress, it would write old state over new.
-        if self._may_overtake and (rules.is_worker or rules.source.ordered):
-            message.ack_turn = Turn((_ACKS, message.key), message)
+        # Lanes, batches and messages of several events let one finish before an earlier one of its
+        # key. If only that were delivered again, with no progress, it would write old over new.
+        line = _ACKS, message.key
+        may_overtake = self._may_overtake or len(message.events) > 1 or keys.is_taken(line)
+        if may_overtake and (rules.is_worker or rules.source.ordered):
+            message.ack_turn = Turn(line, message)
             keys.join(message.ack_turn)
 
     def _conclude(self, execution: Execution, calls: list[Call], result: CallResult) -> None:
@@ -173,7 +185,7 @@ class Engine:
             if queue.outage.succeeded(execution.serial, execution.started, result.was_deduped):
                 self.scheduler.end_outage(queue)
             if result.emitted:
-                calls[0].message.emitted += tuple([each.event for each in result.emitted])
+                calls[0].message.emitted += [each.event for each in result.emitted]
             for call in calls:
                 self._succeed(call, result.was_deduped)
             return
@@ -199,15 +211,15 @@ class Engine:
         call.result, call.failed_at = result, time.time()
         call.failing_since = call.failing_since or call.failed_at
         if not result.obstacle and call.handler is not ABSENT:
-            message.stale_places |= {call.place}
+            message.stale_places.add(call.place)
         limit = message.binding.rules.outage_limit
-        is_a_symptom = result.obstacle in (None, Reason.STORE, Reason.SEND) and not (
+        counts_for_outage = result.obstacle in (None, Reason.STORE, Reason.SEND) and not (
             is_permanent(error) or requested_delay(error) is not None or call.handler is ABSENT
         )
         event_id = message.events[call.place].event_id
         known_since = message.earlier.down_since.get(call.name, math.inf)
         outage = self.scheduler.queues[call.handler.name].outage
-        call.is_first_failure = bool(limit and is_its_own and is_a_symptom) and outage.failed(
+        call.is_first_failure = bool(limit and is_its_own and counts_for_outage) and outage.failed(
             event_id, execution.serial, result, known_since, limit
         )
 
@@ -231,7 +243,8 @@ class Engine:
             failing_for=now - call.failing_since,
             timeout=call.handler.timeout,
             seconds_left=binding.seconds_left,
-            # Or the worker that sends an event back could be the one to get it every time.
+            # With equal waits, an event that a worker leaves to another could keep coming back
+            # just when that same worker fetches.
             jitter=random.uniform(0.7, 1),  # noqa: S311
         )
 
@@ -243,9 +256,11 @@ class Engine:
             self.settler.stop_call(call)
             return self.stop([message])
         call.follow(decision, self._clock.now())
+        if call.turn and holds_key_until_redelivery(decision, message.binding.rules):
+            self.settler.close_line(call.turn)
         if decision.step is Step.GIVE_UP:
             self.settler.drop_unsent(call)
-        elif message.is_leaving and not call.unsent:
+        elif (message.is_leaving and not call.unsent) or (call.turn and call.turn.is_closed):
             call.state = STOPPED
         elif decision.reason in (Reason.SPLIT, Reason.KEY):
             self.scheduler.enqueue(call)
@@ -261,7 +276,7 @@ class Engine:
     def _succeed(self, call: Call, was_deduped: bool = False) -> None:
         message, call.execution = call.message, None
         if was_deduped:
-            message.deduped += (call.name,)
+            message.deduped.append(call.name)
         del message.calls[call]
         if message.turns:
             for turn in (call.turn,) if call.turn else message.turns:
@@ -277,9 +292,10 @@ class Engine:
             self._release_keys(message, call.turn)
 
     def _release_keys(self, message: Message, only: Turn | None = None) -> None:
-        """One that has nothing left but its dead letter keeps its key until that is confirmed."""
-        for turn in () if message.writing else (only,) if only else message.turns:
-            self.scheduler.release_key(turn)
+        """While its dead letter is written, it keeps its key in the lanes where it gave up."""
+        for turn in (only,) if only else message.turns:
+            if not (message.writing and turn.calls):
+                self.scheduler.release_key(turn)
 
     def _wake(self, message: Message, calls: list[Call]) -> None:
         rechecked = [call for call in calls if call.decision.reason is Reason.RECHECK]
@@ -321,10 +337,10 @@ class Engine:
             queue.no_room_since = now
             log.warning("%s starts nothing until one of its timed-out calls returns", name)
         if self._hang_limit is None:
-            is_hopeless = self.watchdog.is_overdue(name) and self.scheduler.is_idle
+            must_give_up = self.watchdog.is_overdue(name) and self.scheduler.is_idle
         else:
-            is_hopeless = now - queue.no_room_since >= self._hang_limit
-        if is_hopeless:
+            must_give_up = now - queue.no_room_since >= self._hang_limit
+        if must_give_up:
             raise NoThreadsError(
                 f"{queue.hung} calls of {name} ran out of time and have not returned, and only a "
                 "new process can free their threads"

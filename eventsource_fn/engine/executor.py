@@ -171,10 +171,10 @@ class Executor:
         try:
             if emitted and publish:
                 await publish(emitted)
-        except Exception as error:
-            return CallResult(
-                execution.failed(error, "could not send what it emitted"), Reason.SEND
-            )
+        except (Exception, asyncio.CancelledError) as raised:  # A client may cancel its waits.
+            execution.raise_if_cut_off()
+            error = execution.failed(raised, "could not send what it emitted")
+            return CallResult(error, Reason.SEND)
         unsent.emitted = ()  # Calls of its batch may yet come back from the source.
         return CallResult(emitted=emitted)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import time
 from collections.abc import Hashable, Mapping
 
 import msgspec
@@ -18,7 +19,7 @@ from ..delivery.letters import Cause
 from ..delivery.progress import LETTER_PROGRESS, NO_PROGRESS, CallProgress, Progress, progress_in
 from ..delivery.values import Delivery, Outcome, Verdict
 from .binding import Binding
-from .call import ABSENT, GAVE_UP, RUNNING, STOPPED, WAITING, Call, Turn
+from .call import ABSENT, GAVE_UP, READY, RUNNING, STOPPED, WAITING, Call, Turn
 from .decide import Reason
 from .reading import read
 from .telemetry import Trace
@@ -39,7 +40,7 @@ class Message(msgspec.Struct, eq=False):
     earlier: Progress = NO_PROGRESS  # of its earlier deliveries
     turns: tuple[Turn, ...] = ()  # in the lines of its key
     ack_turn: Turn | None = None  # where a key's messages can finish out of order
-    stale_places: frozenset[int] = frozenset()  # of events that a failed run may have changed
+    stale_places: set[int] = set()  # of events that a failed run may have changed
     has_changed: bool = False  # since it arrived
     is_saved: bool = True  # in place, as far as its source or a store can
     is_leaving: bool = False  # no call of it starts any more
@@ -51,9 +52,9 @@ class Message(msgspec.Struct, eq=False):
     verdict: Verdict | None = None  # the last, once it is settled
     # The rest is what its next verdict has to tell.
     has_news: bool = False
-    failed: tuple[Call, ...] = ()
-    emitted: tuple[Event, ...] = ()
-    deduped: tuple[str, ...] = ()
+    failed: list[Call] = []
+    emitted: list[Event] = []
+    deduped: list[str] = []
     done_before: tuple[str, ...] = ()
     trace: Trace | None = None
 
@@ -69,6 +70,13 @@ class Message(msgspec.Struct, eq=False):
                 calls[Call(self, place, handler, attempt, next(_arrivals), is_suspect)] = None
         if delivery.progress is not NO_PROGRESS or LETTER_PROGRESS in delivery.headers:
             self._resume()
+        if (delivery.may_be_redelivered or delivery.attempt > 1) and self.keeps_order:
+            to_run = (it.handler for it in calls if it.state is READY and it.handler is not ABSENT)
+            self.binding.repeats.note(self.key, to_run)
+
+    @property
+    def keeps_order(self) -> bool:
+        return self.key is not None and self.binding.rules.source.ordered
 
     def _resume(self) -> None:
         """Leave out the calls that have succeeded, and go on with the others where they were."""
@@ -77,10 +85,14 @@ class Message(msgspec.Struct, eq=False):
         others = {(each.place, each.handler): each for each in progress.calls}
         for call in list(self.calls):
             if progress.is_done or (call.place, call.name) in succeeded:
-                del self.calls[call]
+                if self.binding.repeats.is_outdated(self.key, call.handler, progress.saved_at):
+                    self.done_before = tuple([it for it in self.done_before if it != call.name])
+                    self.has_changed, self.is_saved = True, False
+                else:
+                    del self.calls[call]
             elif stored := others.pop((call.place, call.name), None):
                 call.restore(stored)
-            elif not progress.digest:
+            elif not progress.calls:
                 call.waits, call.postponements = (
                     progress.message_waits,
                     progress.message_postponements,
@@ -127,7 +139,7 @@ class Message(msgspec.Struct, eq=False):
         """A run that has failed may have changed a list or a dict of it, so it is read afresh."""
         if call.place in self.stale_places:
             events, _ = read(self.delivery, self.decoder, self.binding.rules)
-            self.stale_places = frozenset()
+            self.stale_places.clear()
             if _shape_of(events) == _shape_of(self.events):  # A user's decoder may fail this time.
                 self.events = events
         return self.events[call.place]
@@ -150,7 +162,7 @@ class Message(msgspec.Struct, eq=False):
 
     @property
     def has_handlers(self) -> bool:
-        return any(event.handlers for event in self.events)
+        return bool(self.events[0].handlers) or any(event.handlers for event in self.events)
 
     @property
     def is_running(self) -> bool:
@@ -182,8 +194,8 @@ class Message(msgspec.Struct, eq=False):
             first.event_id,
             self.attempt,
             first.handlers,
-            self.emitted,
-            self.deduped,
+            tuple(self.emitted),
+            tuple(self.deduped),
             self.done_before,
         )
         if not self.calls:
@@ -205,7 +217,7 @@ class Message(msgspec.Struct, eq=False):
         return verdict
 
     def clear_news(self) -> None:
-        self.has_news, self.failed, self.emitted, self.deduped = False, (), (), ()
+        self.has_news, self.failed, self.emitted, self.deduped = False, [], [], []
         self.done_before = tuple({name: None for _, name in self._succeeded()})
 
     def progress(self, attempt: int, down_since: Mapping[str, float]) -> Progress:
@@ -220,10 +232,12 @@ class Message(msgspec.Struct, eq=False):
             tuple(call.progress(may_give_up) for call in self.calls),
             down_since,
             self.delivery.progress.replayed,
+            saved_at=time.time() if self.keeps_order else 0.0,
         )
 
     def _progress_for_replay(self) -> Progress:
-        if not (succeeded := self._succeeded()):
+        # A replayed message has the progress of its last letter as a header, which this replaces.
+        if not (succeeded := self._succeeded()) and LETTER_PROGRESS not in self.delivery.headers:
             return NO_PROGRESS
         digest = self.delivery.digest(self.binding.group, self.events[0].event_id)
         others = tuple(CallProgress(call.name, call.place) for call in self.calls)

@@ -58,7 +58,7 @@ class HandlerQueue:
         if not self.ready:
             self.busy_since, self.finished = time.monotonic(), 0
         self.ready[call] = None
-        if call.unsent or call.batch_limit:  # Its handler has been at it already.
+        if call.unsent or call.batch_limit:  # A repeated send or a split batch has queued before.
             self.ready.move_to_end(call, last=False)
 
     def remove(self, call: Call) -> None:
@@ -106,7 +106,7 @@ class HandlerQueue:
             elif self.awaiting_probe:
                 self.awaiting_probe.pop(call, None)
             call.state = RUNNING
-        self.running += 1
+        self.running, self.no_room_since = self.running + 1, 0
         if self._threads:
             self._threads.in_use += 1
         if self._rate and not calls[0].unsent:

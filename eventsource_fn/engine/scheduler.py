@@ -11,7 +11,7 @@ from typing import Any
 from ..concurrency.bursts import Bursts
 from ..concurrency.tasks import Tasks, start_eagerly
 from .call import BLOCKED, READY, WAITING, Call, Turn
-from .decide import PROBE_SECONDS, Condition, Reason, wait
+from .decide import PROBE_SECONDS, Condition, Reason, awaits_probe, wait
 from .execution import Execution
 from .isolation import Isolation
 from .keys import Keys
@@ -92,7 +92,8 @@ class Scheduler:
             if len(calls) > 1:
                 execution.read_events()
             executions.append(execution)
-        # Only then their tasks, of which one that starts eagerly may stop the others.
+        # All are registered before any task starts. From Python 3.12 a task runs at once, and it
+        # may stop its message, which has to find the other runs in order to end them.
         self.executions.update(executions)
         self.started += len(runs)
         loop, execute = self._tasks.loop, self.execute
@@ -147,11 +148,9 @@ class Scheduler:
                 self.look_at(queue)
 
     def _holds_for_probe(self, queue: HandlerQueue, call: Call) -> bool:
-        """While a handler is down, a worker starts only about one of its retries a second."""
-        message = call.message
-        rules, may_run = message.binding.rules, call.is_probe or not call.is_retry
-        call.is_probe = False
-        if may_run or not rules.is_worker or queue.outage.condition is not Condition.DOWN:
+        message, is_probe, call.is_probe = call.message, call.is_probe, False
+        rules = message.binding.rules
+        if is_probe or not awaits_probe(call.is_retry, queue.outage.condition, rules):
             return False
         call.state, call.due = WAITING, 0
         call.decision = wait(Reason.OUTAGE, PROBE_SECONDS, message.retries_in_place, rules)

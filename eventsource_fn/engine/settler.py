@@ -51,7 +51,7 @@ class Settler:
         """See what is to become of it, now that one of its calls has changed."""
         if message.verdict or message.writing:
             return None
-        for call in message.calls:
+        for call in reversed(message.calls):  # The last is the likeliest to be active.
             if call.state is RUNNING or call.is_active:
                 return None
         if message.calls and (waiting := message.waiting):
@@ -62,9 +62,7 @@ class Settler:
         if message.ack_turn and message.ack_turn.ahead:
             return None
         if not message.calls:
-            outcome = (
-                _ACKED if message.events[0].handlers or message.has_handlers else Outcome.SKIPPED
-            )
+            outcome = _ACKED if message.has_handlers else Outcome.SKIPPED
             return self._settle(message, message.verdict_of(outcome))
         return self._give_up(message)
 
@@ -105,9 +103,21 @@ class Settler:
             call.result = SUCCESS  # That obstacle is no longer the reason.
         call.state, call.execution = STOPPED, None
 
+    def close_line(self, turn: Turn) -> None:
+        """Its event comes back, so the later ones of its key and lane must come back after it."""
+        while (later := _next_of_its_binding(turn)) and not later.is_closed:
+            turn, later.is_closed = later, True
+            for call in later.calls:
+                if call.state not in (RUNNING, GAVE_UP):
+                    self.stop_call(call)
+            self._review_soon(later.message)
+
     def restore_unsent(self, message: Message) -> None:
         for call in message.calls:
-            if unsent := self.unsent.pop(_identity_of(call), None):
+            unsent = self.unsent.pop(_identity_of(call), None)
+            # If an earlier event of its key is about to run again, it has to run again after that.
+            ahead = call.turn.ahead if call.turn and message.keeps_order else None
+            if unsent and not (ahead and any(it.unsent is None for it in ahead.calls)):
                 call.unsent = unsent
                 unsent.calls.append(call)
 
@@ -213,7 +223,7 @@ class Settler:
         if message.key is not None:
             self._leave_lines(message, verdict)
         self._report(message, verdict)
-        message.failed = ()  # They point back here, and the cycle would keep the message's body.
+        message.failed.clear()  # They point back here, and the cycle would keep the message's body.
 
     def _drop_calls(self, message: Message) -> None:
         for call in message.calls:
@@ -231,20 +241,19 @@ class Settler:
         rules, comes_back = message.binding.rules, verdict.outcome not in DONE
         # In a function, the later messages of its key must come back after it.
         takes_others_along = comes_back and rules.source.ordered and not rules.is_worker
+        verdict.holds_key = rules.source.ordered
         for turn in message.turns:
             verdict.holds_key |= turn.is_in_line and bool(turn.calls)
-            if takes_others_along and turn.calls and (later := _next_of_its_binding(turn)):
-                for call in later.calls:
-                    if call.state not in (RUNNING, GAVE_UP):
-                        self.stop_call(call)
-                self._review_soon(later.message)
+            if takes_others_along and turn.calls:
+                self.close_line(turn)
             turn.calls = []
             self._scheduler.release_key(turn)
         if turn_to_ack := message.ack_turn:
             verdict.holds_key |= message.must_come_back
             later = _next_of_its_binding(turn_to_ack)
-            if later and (takes_others_along or (comes_back and later.message.is_leaving)):
-                later.message.must_come_back = True
+            if later and comes_back:
+                is_leaving = later.message.is_leaving or later.message.delivery.revoked
+                later.message.must_come_back |= takes_others_along or is_leaving
             if later := self._scheduler.keys.leave(turn_to_ack):
                 self._review_soon(later.message)
         message.turns, message.ack_turn = (), None

@@ -175,7 +175,8 @@ async def _keep(
             writes += [store.keep(binding, delivery, None)] if delivery.is_in_store else []
         elif verdict.outcome in (Outcome.ACKED, Outcome.DEAD_LETTERED):
             if not delivery.progress.is_done:
-                writes.append(store.keep(binding, delivery, Progress(is_done=True)))
+                done = Progress(is_done=True, saved_at=time.time())
+                writes.append(store.keep(binding, delivery, done))
         elif progress and (progress.is_partly_done or delivery.is_in_store):
             writes.append(store.keep(binding, delivery, progress))
     if writes:

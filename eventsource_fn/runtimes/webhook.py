@@ -48,7 +48,7 @@ _REPLAY_ATTRIBUTES = (REPLAY_GROUP, REPLAY_COUNT, LETTER_PROGRESS)
 class _Push(msgspec.Struct, rename="camel"):
     message: Pushed
     subscription: str = ""
-    delivery_attempt: int = 1
+    delivery_attempt: int = 0  # Pub/Sub counts only with a dead-letter policy.
 
 
 class _Structured(msgspec.Struct):
@@ -138,7 +138,7 @@ def _delivery(headers: dict[str, str], body: bytes) -> tuple[str | None, Deliver
     # Plain HTTP has no id, and a guess from the body would make twins look like duplicates.
     delivery = Delivery(body, message_id or default_id(), headers, max(attempt, 1), receipt=pushed)
     delivery.sent_at = headers.get("x-goog-pubsub-publish-time")
-    delivery.may_be_redelivered = bool(message_id)
+    delivery.may_be_redelivered = bool(message_id) and attempt != 1
     if pushed:  # The request around it differs from one delivery to the next.
         with suppress(DeserializationError):
             delivery.payload = from_base64(pushed.data or "", "message.data") or b"{}"

@@ -123,7 +123,7 @@ async def test_an_incident_in_logs_and_metrics(make_bus, tmp_path):
         assert (running.metric("in_hand"), running.metric("handler_down")) == (1, 0)
         await bus.publish(*(order(f"failing-{n}", fails=9) for n in range(5)))
         await until(lambda: running.metric("handler_down", handler="charge") == 1)
-        await until(lambda: running.metric("backlog") == 0)
+        await until(lambda: running.metric("backlog") == 6)
         assert await running.stop() == 0
     (noted,) = running.records("noted")
     facts = {"app": "orders", "handler": "audit", "event_type": "Order", "event_id": "talk"}

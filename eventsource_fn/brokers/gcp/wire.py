@@ -30,6 +30,7 @@ _ID = r"(?!goog)[A-Za-z][\w.~+%-]{2,254}"
 # A JSON object of the attributes that Pub/Sub would refuse, in pieces that are numbered from 1.
 _PACKED = "dlq_packed_"
 _KEY = "dlq_ordering_key"
+_PUSHED_ID = "dlq_pushed_id"  # A pushed event may have its message's id, whatever its attributes.
 _POLICY_PREFIX = "CloudPubSubDeadLetterSource"  # starts the attributes that Pub/Sub's policy adds
 
 
@@ -136,6 +137,8 @@ def dead_letter_of(delivery: Delivery, cause: Cause, group: str) -> Record:
     original = {k: v for k, v in record.attributes.items() if not k.startswith("dlq_")}
     original |= {k: v for k, v in record.attributes.items() if k == REPLAY_COUNT}
     original |= {_KEY: record.key} if record.key else {}
+    if isinstance(delivery.receipt, Pushed) and cause.event_id == delivery.receipt.message_id:
+        original[_PUSHED_ID] = cause.event_id
     for added in (cause_fields(cause, group), cause_fields(cause.brief(), group)):
         letter = Record(record.data, _packed(original, added))
         if len(letter.attributes) <= _MOST_ATTRIBUTES and letter.size <= MOST_BYTES:
@@ -160,7 +163,7 @@ def replay_of(letter: DeadLetter, group: str) -> Record:
     headers = letter.headers
     added = {
         REPLAY_GROUP: group,
-        "event_id": headers.get("event_id", letter.event_id),
+        "event_id": headers.get(_PUSHED_ID) or headers.get("event_id", letter.event_id),
         REPLAY_COUNT: str(whole_number(headers.get(REPLAY_COUNT)) + 1),
     }
     kept = {

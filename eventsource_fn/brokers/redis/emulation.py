@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ...codec.encoding import Message
 from ...concurrency.clock import FastForward
 from ...delivery.letters import Cause
+from ...delivery.progress import progress_in
 from ...delivery.values import Delivery, Verdict
 from ..emulation import Emulation
 from ..port import DeadLetterWriter, Settings
@@ -31,7 +32,8 @@ class RedisEmulation(Emulation, DeadLetterWriter):
         return True
 
     def take_back(self, verdict: Verdict) -> None:
-        delivery, progress = verdict.delivery, verdict.progress
+        delivery = verdict.delivery
+        progress = progress_in(verdict.progress.text()) if verdict.progress else None
         if progress and verdict.goes_back:
             reclaimed = wire.delivery_of(delivery.origin, delivery.id, delivery.receipt)
             reclaimed.attempt, reclaimed.progress = progress.attempt, progress

@@ -17,7 +17,7 @@ from ...engine.queue import HandlerQueue
 _BEHIND_SECONDS = 0.5  # A handler is behind once its next call has been in hand for so long.
 _PACE_SECONDS = 10.0  # Its pace is measured over about this long.
 # Sending a message back costs about as much as such a handler's work on it, and frees nobody.
-_BRISK_PER_SECOND = 1_000
+_FAST_CALLS_PER_SECOND = 1_000
 # What goes back returns at twice its handler's pace, so that other workers get their share, but
 # never more slowly than this: the first rate for the first ten seconds, and then the second.
 _NEAR_RETURNS, _FAR_RETURNS, _NEAR_SECONDS = 100, 500, 10.0
@@ -109,7 +109,7 @@ class Backlog:
             queue.busy_since, queue.finished = now - busy_for / 2, queue.finished / 2
         is_behind = now - next(iter(queue.ready)).message.arrived > _BEHIND_SECONDS
         share = self._share_of(queue, now)
-        is_slow = _pace_of(queue, now) < _BRISK_PER_SECOND
+        is_slow = _pace_of(queue, now) < _FAST_CALLS_PER_SECOND
         if is_slow and (is_behind or is_hand_full) and len(queue.ready) > 1.25 * share:
             yield from islice(queue.ready, share, None)
 

@@ -274,7 +274,8 @@ class Runner:
         while pump.acknowledger.is_busy:
             with suppress(TimeoutError):
                 await asyncio.wait_for(pump.acknowledger.flush(), CONNECT_TIMEOUT)
-            if self._broker.is_down or time.monotonic() > ends:
+            if pump.acknowledger.is_busy and (self._broker.is_down or time.monotonic() > ends):
+                log.warning("not all acks and progress were written, so handlers may run again")
                 break
         await service.raise_failure()
         if options.drain and self._retention and isinstance(self.consumer, Trims):
