@@ -11,6 +11,7 @@ import pytest
 from eventsource_fn import App, Context, Event, PermanentError, RetryLater, testing
 from eventsource_fn.app.errors import BrokerError, HandlerDispatchError
 from eventsource_fn.hosts.function import Host
+from eventsource_fn.hosts.worker.runner import Runner
 from eventsource_fn.runtimes import aws
 from eventsource_fn.runtimes.aws import S3ObjectCreated
 from eventsource_fn.stores.memory import MemoryStore
@@ -257,12 +258,9 @@ async def test_a_batch_whose_send_is_cancelled_does_not_spin():
         await asyncio.sleep(0.001)
         raise asyncio.CancelledError
 
-    runner = bus.runner(app, Log(), grace=0)
-    runner._emit_target = lambda: publish
-    running = asyncio.create_task(runner.run([message_of(Placed(key=None)) for _ in range(2)]))
-    await asyncio.sleep(2)
-    runner.stop()
-    await running
+    with mock.patch.object(Runner, "_emit_target", lambda _: publish):
+        async with bus.worker(app, Placed(key=None), Placed(key=None), grace=0):
+            await asyncio.sleep(2)
     assert 1 < len(sends) < 20
 
 
