@@ -213,6 +213,22 @@ async def test_a_postponed_message_of_version_2_keeps_its_progress(bus):
     assert app.calls == [("charge", 2)]
 
 
+@pytest.mark.parametrize(("mark", "errors"), [(1, ["ProcessCrashError"]), (0, [])])
+async def test_redis_blames_an_entry_only_for_its_second_crash_alone(make_bus, mark, errors):
+    """Before version 5, the mark was always 1."""
+    bus, app = make_bus("redis"), make_app()
+    with redis.Redis.from_url(bus.url) as client:
+        client.xadd(stream := f"{bus.prefix}:stream", {"payload": BODY}, id="1-0")
+        client.xgroup_create(stream, "orders", "$")
+        pending = {"time": 1, "retrycount": 3, "force": True, "justid": True}
+        client.xclaim(stream, "orders", "a-dead-worker", 0, ["1-0"], **pending)
+        client.hset(f"{stream}:attempts:orders", "1-0:alone", mark)
+        await bus.run(app)
+        assert client.hgetall(f"{stream}:attempts:orders") == {}
+    assert [letter.error_type for letter in await bus.dead_letters()] == errors
+    assert app.handled == ([] if errors else ["e-1"])
+
+
 async def test_a_kafka_commit_of_version_2_names_its_culprit(make_bus):
     bus = make_bus("kafka")
     hosts, partition = bus.url[8:].partition("?")[0], TopicPartition(f"{bus.prefix}.stream", 0)

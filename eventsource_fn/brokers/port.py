@@ -118,6 +118,8 @@ class Consumer(Sender):
     source: Source
     prefetch: int  # how many calls a handler should have ready
     extend_every: float = math.inf  # in seconds
+    # False if a crash also counts against messages that were not in hand.
+    blames_only_the_hand = True
 
     @abstractmethod
     async def subscribe(self) -> None:
@@ -192,4 +194,4 @@ class CountsCrashes(ABC):
 
     @abstractmethod
     async def mark_alone(self, delivery: Delivery, is_alone: bool) -> None:
-        """Make `crashed_alone` true of the next delivery, or no longer."""
+        """Make a crash show in the next delivery's `crashed_alone` or `crashed_alone_once`."""

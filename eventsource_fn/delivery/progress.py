@@ -11,6 +11,8 @@ from msgspec.structs import replace
 # The field of a dead letter, and the header of its replay, that says which calls have succeeded.
 LETTER_PROGRESS = "dlq_progress"
 
+# Times default to the whole number 0, since msgspec leaves out no float that equals its default.
+
 _MOST_CHARACTERS = 30_000  # Azure Tables take no longer text.
 
 
@@ -28,8 +30,8 @@ class CallProgress(msgspec.Struct, frozen=True, omit_defaults=True):
     attempt: int = 1
     waits: int = 0
     postponements: int = 0
-    due: float = 0.0
-    failing_since: float = 0.0
+    due: float = 0
+    failing_since: float = 0
     gave_up: LastError | None = None
 
 
@@ -41,7 +43,7 @@ class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
     down_since: Mapping[str, float] = {}  # by handler; in epoch seconds
     replayed: bool = False  # on a broker that replays the very message, to which no header is added
     is_done: bool = False  # it is delivered again only because others of its batch are not done
-    saved_at: float = 0.0  # in epoch seconds; only for a keyed message of an ordered source
+    saved_at: float = 0  # in epoch seconds; only for a keyed message of an ordered source
     # In place of `calls`, for the whole message: in formats 2 to 4, or if `calls` is too long.
     message_waits: int = msgspec.field(default=0, name="postponements")
     message_postponements: int = msgspec.field(default=0, name="asked")

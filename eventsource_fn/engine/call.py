@@ -161,7 +161,7 @@ class Call(msgspec.Struct, eq=False):
             gave_up = LastError(clip(type(error).__name__, 100), text, is_permanent(error))
         due = self.due if self.decision.is_timed and self.state is not GAVE_UP else 0.0
         counts = self.attempt, self.waits, self.postponements
-        times = round(due, 3), round(self.failing_since, 3)
+        times = round(due, 3) or 0, round(self.failing_since, 3) or 0
         return CallProgress(self.name, self.place, *counts, *times, gave_up)
 
     def restore(self, progress: CallProgress) -> None:

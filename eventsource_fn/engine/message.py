@@ -232,7 +232,7 @@ class Message(msgspec.Struct, eq=False):
             tuple(call.progress(may_give_up) for call in self.calls),
             down_since,
             self.delivery.progress.replayed,
-            saved_at=time.time() if self.keeps_order else 0.0,
+            saved_at=time.time() if self.keeps_order else 0,
         )
 
     def _progress_for_replay(self) -> Progress:

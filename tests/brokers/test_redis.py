@@ -84,9 +84,9 @@ async def test_only_the_entry_that_kills_the_process_is_dead_lettered(bus, tmp_p
     await bus.publish(*map(body, [*healthy[:5], "killer", *healthy[5:]]))
     with Workers(bus, tmp_path) as workers:
         flags = ("--drain", "--max-retries", "1", "--concurrency", "20", "--pending-idle-ms", "300")
-        statuses = [await workers.finish(workers.start(*flags)) for _ in range(4)]
+        statuses = [await workers.finish(workers.start(*flags)) for _ in range(5)]
         assert set(workers.handled()) == set(healthy)
-    assert statuses == [70, 70, 70, 0]
+    assert statuses == [70, 70, 70, 70, 0]
     (letter,) = await bus.dead_letters()
     assert (letter.event_id, letter.error_type) == ("killer", "ProcessCrashError")
 

@@ -57,6 +57,24 @@ async def test_the_hand_never_exceeds_10_000_messages(kind, keys):
 
 
 @virtual
+async def test_two_crashes_make_few_suspects():
+    """A second crash would blame all those in hand that have been through the first."""
+    bus, app = emulated("ordered redis")
+    slow = Spy(app, "slow", takes=1)
+    Spy(app, "unrelated", of=Ping)
+    sizes = watch_the_hand(bus.emulation)
+    await send(bus, orders(8_000, keys=500))
+    for delivery in list(bus.emulation.ready)[:1_000]:
+        delivery.crashes = 1
+    async with working(bus, app):
+        while len(slow.done) < 1_000:
+            await asyncio.sleep(1)
+        assert max(sizes) <= 256
+        await asyncio.sleep(65)
+        assert max(sizes) > 4_000
+
+
+@virtual
 async def test_the_hand_never_exceeds_64_mib():
     bus, app = emulated("ordered redis")
     Spy(app, "slow", takes=HANGS)

@@ -333,6 +333,24 @@ async def test_a_type_that_is_ignored_later_is_retired_although_it_had_given_up(
 
 
 @virtual
+async def test_stored_progress_leaves_out_what_has_its_default_value():
+    bus, app = real_time_bus("sqs"), App("orders")
+
+    @app.handler
+    async def index(event: Placed):
+        await asyncio.sleep(60)
+
+    @app.handler
+    async def mail(event: Placed): ...
+
+    async with bus.worker(app, Placed(key=None), grace=0):
+        await asyncio.sleep(1)
+    (record,) = map(json.loads, bus.store._progress.values())
+    assert record.keys() == {"digest", "succeeded", "calls"}
+    assert record["calls"] == [{"handler": "index"}]
+
+
+@virtual
 async def test_a_revoked_message_is_not_acked_ahead_of_an_earlier_one_of_its_key():
     bus, app = real_time_bus("fifo"), App("orders")
 

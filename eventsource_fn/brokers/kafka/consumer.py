@@ -56,6 +56,7 @@ _FATAL = {
 
 class KafkaConsumer(KafkaSender, Consumer, CountsCrashes, TellsTypes, Rebalances):
     prefetch = PREFETCH
+    blames_only_the_hand = False
     answers_last = 0.0
 
     def __init__(self, settings: Settings) -> None:

@@ -31,6 +31,8 @@ _MOST_RETURNS, _MOST_RETURNS_IN_ORDER = 2, 15
 
 
 class RabbitConsumer(RabbitSender, Consumer, CountsCrashes, TellsTypes):
+    blames_only_the_hand = False
+
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._receiver = Receiver(settings)
@@ -94,7 +96,7 @@ class RabbitConsumer(RabbitSender, Consumer, CountsCrashes, TellsTypes):
                 await self._replace_by_copy(verdict, verdict.progress)
 
     async def mark_alone(self, delivery: Delivery, is_alone: bool) -> None:
-        await (self._notes.post if is_alone else self._notes.drop)(crashes.subject_of(delivery))
+        await (self._notes.post if is_alone else self._notes.drop)(crashes.alone_subject(delivery))
 
     async def is_drained(self) -> bool:
         if not self._receiver.is_empty or (self.source.ordered and not self._membership.is_active):

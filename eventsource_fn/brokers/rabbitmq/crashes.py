@@ -30,6 +30,7 @@ _RECONNECT_SECONDS = 6.0  # A live worker tries at least every 5 s.
 
 # A note is `<worker> <subject>`. Its subject is this, or a message that is running alone.
 _HAS_REDELIVERED = "redelivered"
+_FIRST = "first:"  # before a message that has not yet crashed alone
 
 
 class CrashNotes:
@@ -53,7 +54,7 @@ class CrashNotes:
         await self._read()  # This removes our own notes, which a lost connection has returned.
 
     async def count(self, redelivered: Sequence[Delivery]) -> None:
-        """Set `crashes` and `crashed_alone`."""
+        """Set `crashes`, `crashed_alone` and `crashed_alone_once`."""
         subjects: list[str] = []
         try:
             if not self._redelivered:
@@ -69,14 +70,17 @@ class CrashNotes:
             log.warning("crashes are not being counted: %s", error)
         for delivery in redelivered:
             delivery.crashes = max(delivery.crashes, 1 + subjects.count(_HAS_REDELIVERED))
-            delivery.crashed_alone = bool(subjects) and subject_of(delivery) in subjects
+            if subjects:
+                delivery.crashed_alone = subject_of(delivery) in subjects
+                delivery.crashed_alone_once = _FIRST + subject_of(delivery) in subjects
         self._obsolete.update({_HAS_REDELIVERED}.intersection(subjects))
 
     async def settled(self, deliveries: Sequence[Delivery]) -> None:
         if self._redelivered:
             self._redelivered.difference_update(deliveries)
-            if culprits := {subject_of(each) for each in deliveries if each.crashed_alone}:
-                await self._read(removing=culprits)
+            blamed = [it for it in deliveries if it.crashed_alone or it.crashed_alone_once]
+            if subjects := {start + subject_of(it) for it in blamed for start in ("", _FIRST)}:
+                await self._read(removing=subjects)
             if not self._redelivered:
                 await self.drop(_HAS_REDELIVERED)
                 obsolete, self._obsolete = self._obsolete, set()
@@ -131,6 +135,10 @@ class CrashNotes:
                 for tag in to_return:
                     await channel.basic_nack(tag, requeue=True)
         return subjects
+
+
+def alone_subject(delivery: Delivery) -> str:
+    return ("" if delivery.crashed_alone_once else _FIRST) + subject_of(delivery)
 
 
 def subject_of(delivery: Delivery) -> str:

@@ -127,7 +127,7 @@ class RedisConsumer(RedisSender, Consumer, CountsCrashes, TellsTypes, Trims):
 
     async def dead_letter(self, delivery: Delivery, cause: Cause) -> None:
         await super().dead_letter(delivery, cause)
-        await self._marks[delivery.origin].submit(f"{delivery.id}:dead")
+        await self._marks[delivery.origin].submit((f"{delivery.id}:dead", 1))
         self._dead_lettered.add(delivery)
 
     def keeps_progress_of(self, verdict: Verdict) -> bool:
@@ -156,7 +156,7 @@ class RedisConsumer(RedisSender, Consumer, CountsCrashes, TellsTypes, Trims):
     async def mark_alone(self, delivery: Delivery, is_alone: bool) -> None:
         stream, field = delivery.origin, f"{delivery.id}:alone"
         if is_alone:
-            await self._marks[stream].submit(field)
+            await self._marks[stream].submit((field, int(delivery.crashed_alone_once)))
         else:
             async with self.server.using("write to") as redis:
                 await redis.hdel((await self.keys_of(redis, stream))[1], field)
@@ -232,9 +232,9 @@ class RedisConsumer(RedisSender, Consumer, CountsCrashes, TellsTypes, Trims):
             arguments = self._idle_ms, *chain.from_iterable(retries)
             return list(await self._run(redis, scripts.REDELIVER, stream, *arguments))
 
-    async def _mark(self, stream: str, fields: list[str]) -> list[None]:
+    async def _mark(self, stream: str, fields: list[tuple[str, int]]) -> list[None]:
         async with self.server.using("write to") as redis:
-            await self._run(redis, scripts.MARK, stream, *fields)
+            await self._run(redis, scripts.MARK, stream, *chain.from_iterable(fields))
         return [None] * len(fields)
 
     async def _activate(self, redis: Any) -> None:
@@ -322,7 +322,8 @@ class RedisConsumer(RedisSender, Consumer, CountsCrashes, TellsTypes, Trims):
             elif not in_hand or in_hand in self._dead_lettered:
                 delivery = wire.delivery_of(stream, entry_id, pairs(fields))
                 delivery.attempt, delivery.crashes = failed + 1, crashes
-                delivery.crashed_alone = bool(alone and crashes)
+                if crashes:
+                    delivery.crashed_alone, delivery.crashed_alone_once = alone > 1, alone == 1
                 delivery.progress = progress_in(progress)
                 yield delivery
 

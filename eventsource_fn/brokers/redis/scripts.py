@@ -2,9 +2,9 @@
 
 Most take the stream and its group's attempts hash as keys, then the group and the consumer.
 The hash maps an entry's id to `<failed attempts> <due, in epoch ms>`, and then its progress if it
-has any. It has the field `<id>:alone` while that entry runs alone, and `<id>:dead` between its
-dead letter and its ack. Redis's own delivery count also rises when a worker dies; the difference
-between that and the failed attempts is the number of crashes.
+has any. It has the field `<id>:alone` while that entry runs alone: 1 if it has crashed alone
+before, else 0. It has `<id>:dead` between its dead letter and its ack. Redis's own delivery count
+also rises when a worker dies; less the failed attempts, that is the number of crashes.
 """
 
 from .client import Script
@@ -91,7 +91,7 @@ return {found, missed, math.max(unread - #found, 0)}
 
 # Takes the group's idle time, a count, a size, the id to start from, and how long the entries that
 # it claims must have been idle. With 0 it takes every pending one, due or not. Returns the last id
-# that it met, unless that was the last there is, and {id, fields, crashes, failed attempts, crashed
+# that it met, unless that was the last there is, and {id, fields, crashes, failed attempts, crashes
 # alone, progress} per entry; no fields if it has been trimmed.
 RECLAIM = Script(
     _PRELUDE
@@ -113,7 +113,7 @@ for _, pending in ipairs(all) do
     local entry = redis.call('XCLAIM', stream, group, consumer, 0, id,
       'RETRYCOUNT', deliveries + 1)[1]
     if entry then
-      local alone = redis.call('HEXISTS', attempts, id .. ':alone')
+      local alone = (redis.call('HGET', attempts, id .. ':alone') or -1) + 1
       local crashes = math.max(deliveries - failed, 0)
       table.insert(found, {id, entry[2], crashes, tonumber(failed), alone, progress})
       bytes = bytes - size_of(entry[2])
@@ -155,7 +155,7 @@ MARK = Script(
     _PRELUDE
     + """
 write_even_when_full(attempts)
-for i = 3, #ARGV do redis.call('HSET', attempts, ARGV[i], 1) end
+for i = 3, #ARGV, 2 do redis.call('HSET', attempts, ARGV[i], ARGV[i + 1]) end
 """
 )
 

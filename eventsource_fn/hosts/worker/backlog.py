@@ -42,7 +42,7 @@ class Backlog:
         """How many more messages some handler could use. It waits until a fetch can be large."""
         most, now = 0, time.monotonic()
         for queue in self._queues:
-            target = max(self._prefetch, 2 * queue.slots * queue.handler.batch)
+            target = self._target_of(queue)
             if self._last_return and self._last_return[queue] > now:
                 target = min(target, self._share_of(queue, now))
             if 2 * len(queue.ready) <= target:
@@ -50,6 +50,11 @@ class Backlog:
                 if not queue.ready and most >= self._prefetch:
                     break
         return most
+
+    @property
+    def largest_target(self) -> int:
+        """How many calls the hungriest handler should have ready."""
+        return max(map(self._target_of, self._queues))
 
     @property
     def has_plenty_to_do(self) -> bool:
@@ -100,6 +105,9 @@ class Backlog:
             return None
         ((handler, _),), ((key, count),) = handlers.most_common(1), keys.most_common(1)
         return handler, key if 2 * count > len(self._binding.unsettled) else None
+
+    def _target_of(self, queue: HandlerQueue) -> int:
+        return max(self._prefetch, 2 * queue.slots * queue.handler.batch)
 
     def _surplus_of(self, queue: HandlerQueue, now: float, is_hand_full: bool) -> Iterator[Call]:
         yield from islice(queue.awaiting_probe, queue.slots, None)

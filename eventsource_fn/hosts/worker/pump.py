@@ -23,6 +23,9 @@ log = logging.getLogger("eventsource_fn")
 
 _CALL_BYTES = 300  # A message with hundreds of handlers weighs more than its body.
 _SMALL_FETCH = 64
+# A second crash makes a suspect of every message in hand that has been through one, and suspects
+# run one at a time. So while such messages arrive, and for a while after, the hand is small.
+_SMALL_HAND, _SMALL_HAND_SECONDS = 256, 60.0
 _TENDING_SECONDS = 0.25
 _PAUSED_SECONDS, _QUIET_SECONDS = 1.0, 60.0
 
@@ -33,6 +36,8 @@ class Pump:
         self.acknowledger = Acknowledger(broker, service, self._forget)
         self._sizes: dict[Delivery, int] = {}  # of everything fetched and not yet settled
         self._bytes = 0
+        self._most_in_hand = MOST_IN_HAND
+        self._small_until = 0.0
         self._typical_size = 1
         self._fetch_began = math.inf
         self._changed = asyncio.Event()
@@ -60,6 +65,11 @@ class Pump:
         self._changed.clear()
         self._is_out_of_room = not self._room
         if deliveries := await self._broker.until_it_works(self._try_to_fetch):
+            if self._broker.consumer.blames_only_the_hand and any(it.crashes for it in deliveries):
+                self._small_until = time.monotonic() + _SMALL_HAND_SECONDS
+                self._most_in_hand = min(
+                    max(self._backlog.largest_target, _SMALL_HAND), MOST_IN_HAND
+                )
             messages = await self._service.submit(self._binding, deliveries)
             sizes = [len(it.delivery.body or b"") + _CALL_BYTES * len(it.calls) for it in messages]
             self._sizes.update(zip(deliveries, sizes, strict=True))
@@ -86,6 +96,8 @@ class Pump:
             await asyncio.sleep(_TENDING_SECONDS)
             if revoked := [it for it in binding.unsettled.values() if it.delivery.revoked]:
                 engine.stop(revoked)
+            if time.monotonic() > self._small_until:
+                self._most_in_hand = MOST_IN_HAND
             self._backlog.share(self._is_full)
             for verdict in self._backlog.unsaved():
                 self.acknowledger.settle(verdict)
@@ -95,18 +107,19 @@ class Pump:
     @property
     def _free(self) -> int:
         by_bytes = (MOST_BYTES_IN_HAND - self._bytes) // self._typical_size
-        return max(min(MOST_IN_HAND - len(self._sizes), by_bytes), 0 if self._sizes else 1)
+        return max(min(self._most_in_hand - len(self._sizes), by_bytes), 0 if self._sizes else 1)
 
     @property
     def _is_full(self) -> bool:
-        return len(self._sizes) > 0.9 * MOST_IN_HAND or self._bytes > 0.9 * MOST_BYTES_IN_HAND
+        most = min(0.9 * self._most_in_hand, self._most_in_hand - _SMALL_FETCH)
+        return len(self._sizes) > most or self._bytes > 0.9 * MOST_BYTES_IN_HAND
 
     @property
     def _room(self) -> int:
         """How many deliveries to ask for."""
         if self.acknowledger.unacked > 2 * max(self._broker.consumer.prefetch, _SMALL_FETCH):
             return 0  # A crash would repeat all that the broker has yet to hear of.
-        if MOST_IN_HAND - len(self._sizes) < _SMALL_FETCH:
+        if self._most_in_hand - len(self._sizes) < _SMALL_FETCH:
             return 0
         return min(self._backlog.demand, self._free)
 
