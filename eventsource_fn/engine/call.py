@@ -135,6 +135,7 @@ class Call(msgspec.Struct, eq=False):
         if decision.reason in (Reason.SPLIT, Reason.KEY, Reason.RECHECK):
             return
         message.attempt = max(message.attempt, self.attempt)
+        message.failed = message.failed or []
         message.failed.append(self)
         message.has_changed, message.has_news, message.is_saved = True, True, False
         # It has run and the process is alive, so it is no longer a suspect. But attempts in place

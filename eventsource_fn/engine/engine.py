@@ -185,7 +185,9 @@ class Engine:
             if queue.outage.succeeded(execution.serial, execution.started, result.was_deduped):
                 self.scheduler.end_outage(queue)
             if result.emitted:
-                calls[0].message.emitted += [each.event for each in result.emitted]
+                message = calls[0].message
+                message.emitted = message.emitted or []
+                message.emitted += [each.event for each in result.emitted]
             for call in calls:
                 self._succeed(call, result.was_deduped)
             return
@@ -211,6 +213,7 @@ class Engine:
         call.result, call.failed_at = result, time.time()
         call.failing_since = call.failing_since or call.failed_at
         if not result.obstacle and call.handler is not ABSENT:
+            message.stale_places = message.stale_places or set()
             message.stale_places.add(call.place)
         limit = message.binding.rules.outage_limit
         counts_for_outage = result.obstacle in (None, Reason.STORE, Reason.SEND) and not (
@@ -276,6 +279,7 @@ class Engine:
     def _succeed(self, call: Call, was_deduped: bool = False) -> None:
         message, call.execution = call.message, None
         if was_deduped:
+            message.deduped = message.deduped or []
             message.deduped.append(call.name)
         del message.calls[call]
         if message.turns:

@@ -40,7 +40,7 @@ class Message(msgspec.Struct, eq=False):
     earlier: Progress = NO_PROGRESS  # of its earlier deliveries
     turns: tuple[Turn, ...] = ()  # in the lines of its key
     ack_turn: Turn | None = None  # where a key's messages can finish out of order
-    stale_places: set[int] = set()  # of events that a failed run may have changed
+    stale_places: set[int] | None = None  # of events that a failed run may have changed
     has_changed: bool = False  # since it arrived
     is_saved: bool = True  # in place, as far as its source or a store can
     is_leaving: bool = False  # no call of it starts any more
@@ -50,11 +50,11 @@ class Message(msgspec.Struct, eq=False):
     writing: Task | None = None  # its dead letter
     failed_writes: int = 0
     verdict: Verdict | None = None  # the last, once it is settled
-    # The rest is what its next verdict has to tell.
+    # The rest is what its next verdict has to tell. Each list is made when it is first needed.
     has_news: bool = False
-    failed: list[Call] = []
-    emitted: list[Event] = []
-    deduped: list[str] = []
+    failed: list[Call] | tuple[()] = ()
+    emitted: list[Event] | tuple[()] = ()
+    deduped: list[str] | tuple[()] = ()
     done_before: tuple[str, ...] = ()
     trace: Trace | None = None
 
@@ -137,9 +137,9 @@ class Message(msgspec.Struct, eq=False):
 
     def event_for_run(self, call: Call) -> Decoded:
         """A run that has failed may have changed a list or a dict of it, so it is read afresh."""
-        if call.place in self.stale_places:
+        if self.stale_places and call.place in self.stale_places:
             events, _ = read(self.delivery, self.decoder, self.binding.rules)
-            self.stale_places.clear()
+            self.stale_places = None
             if _shape_of(events) == _shape_of(self.events):  # A user's decoder may fail this time.
                 self.events = events
         return self.events[call.place]
@@ -162,7 +162,7 @@ class Message(msgspec.Struct, eq=False):
 
     @property
     def has_handlers(self) -> bool:
-        return bool(self.events[0].handlers) or any(event.handlers for event in self.events)
+        return any(event.handlers for event in self.events)
 
     @property
     def is_running(self) -> bool:
@@ -194,8 +194,8 @@ class Message(msgspec.Struct, eq=False):
             first.event_id,
             self.attempt,
             first.handlers,
-            tuple(self.emitted),
-            tuple(self.deduped),
+            tuple(self.emitted) if self.emitted else (),
+            tuple(self.deduped) if self.deduped else (),
             self.done_before,
         )
         if not self.calls:
@@ -217,7 +217,7 @@ class Message(msgspec.Struct, eq=False):
         return verdict
 
     def clear_news(self) -> None:
-        self.has_news, self.failed, self.emitted, self.deduped = False, [], [], []
+        self.has_news, self.failed, self.emitted, self.deduped = False, (), (), ()
         self.done_before = tuple({name: None for _, name in self._succeeded()})
 
     def progress(self, attempt: int, down_since: Mapping[str, float]) -> Progress:

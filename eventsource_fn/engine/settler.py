@@ -51,7 +51,8 @@ class Settler:
         """See what is to become of it, now that one of its calls has changed."""
         if message.verdict or message.writing:
             return None
-        for call in reversed(message.calls):  # The last is the likeliest to be active.
+        # In a message of many events, the last call is the likeliest to be active.
+        for call in reversed(message.calls) if len(message.events) > 1 else message.calls:
             if call.state is RUNNING or call.is_active:
                 return None
         if message.calls and (waiting := message.waiting):
@@ -62,7 +63,8 @@ class Settler:
         if message.ack_turn and message.ack_turn.ahead:
             return None
         if not message.calls:
-            outcome = _ACKED if message.has_handlers else Outcome.SKIPPED
+            has_handlers = message.events[0].handlers or message.has_handlers
+            outcome = _ACKED if has_handlers else Outcome.SKIPPED
             return self._settle(message, message.verdict_of(outcome))
         return self._give_up(message)
 
@@ -223,7 +225,7 @@ class Settler:
         if message.key is not None:
             self._leave_lines(message, verdict)
         self._report(message, verdict)
-        message.failed.clear()  # They point back here, and the cycle would keep the message's body.
+        message.failed = ()  # They point back here, and the cycle would keep the message's body.
 
     def _drop_calls(self, message: Message) -> None:
         for call in message.calls:
