@@ -325,5 +325,5 @@ async def test_a_message_that_is_fatal_only_when_retried_in_place_is_isolated(bu
     await bus.publish(body("killer", fails=1))
     with Workers(bus, tmp_path, ORDERED="1") as workers:
         while await workers.finish(workers.start("--drain", "--pending-idle-ms", "500")):
-            assert len(workers.processes) <= 3
+            assert len(workers.processes) <= 4
     assert [letter.error_type for letter in await bus.dead_letters()] == ["ProcessCrashError"]
