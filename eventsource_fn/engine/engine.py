@@ -64,7 +64,7 @@ class Engine:
     @property
     def is_idle(self) -> bool:
         """Nothing is running or about to; calls may be waiting for a time."""
-        return self.scheduler.is_idle and not self.settler.is_writing
+        return self.scheduler.is_idle and not self.settler.writes_under_way
 
     @property
     def is_out_of_threads(self) -> bool:
@@ -271,8 +271,10 @@ class Engine:
             self._waits.set_timer(message)
         self.settler.review(message)
         self._release_keys(message, call.turn)
-        # The record of a dead letter has the traceback, so those are trimmed when it is written.
-        is_kept = message.writing or decision.reason is Reason.RECHECK
+        # A dead letter's log record has the traceback, unless letters are queueing: each would
+        # keep its handler's locals alive. The failure's own record always has it.
+        is_only_letter = message.writing and self.settler.writes_under_way == 1
+        is_kept = is_only_letter or decision.reason is Reason.RECHECK
         if call.result.error is not None and not is_kept:
             message.binding.tracebacks.trim(call.name, call.result.error)
 

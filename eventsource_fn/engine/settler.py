@@ -37,8 +37,8 @@ class Settler:
         self.unsent: OrderedDict[tuple[str, int, str], Unsent] = OrderedDict()
 
     @property
-    def is_writing(self) -> bool:
-        return bool(self._writes)
+    def writes_under_way(self) -> int:
+        return len(self._writes)
 
     def start(self, manifest: Manifest) -> None:
         self._manifest, self._hooks = manifest, []
