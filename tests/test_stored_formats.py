@@ -419,7 +419,9 @@ async def test_a_kafka_commit_of_version_5_names_the_records_that_are_finished(m
     async with AIOKafkaProducer(bootstrap_servers=hosts) as producer:
         for offset in range(14):
             await producer.send(partition.topic, body(str(offset)), partition=0)
-    async with AIOKafkaConsumer(bootstrap_servers=hosts, group_id="orders") as consumer:
+    async with AIOKafkaConsumer(
+        bootstrap_servers=hosts, group_id="orders", enable_auto_commit=False
+    ) as consumer:
         consumer.assign([partition])
         await consumer.commit({partition: (1, note)})
     await bus.run(app := make_app())

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import FrameType
 
 _MOST_KINDS = 1_000
@@ -28,13 +29,25 @@ class FirstTracebacks:
 
 
 def forget_frames(error: BaseException) -> None:
-    """Also those of its causes, and of the errors that it groups."""
+    for each in _with_related(error):
+        BaseException.with_traceback(each, None)
+
+
+def forget_locals(error: BaseException) -> None:
+    """The traceback stays. Only from Python 3.13 on does this leave live coroutines alone."""
+    if sys.version_info >= (3, 13):
+        for each in _with_related(error):
+            traceback.clear_frames(each.__traceback__)
+
+
+def _with_related(error: BaseException) -> Iterator[BaseException]:
+    """Its causes too, and the errors that it groups."""
     pending, seen = [error], set()
     while pending:
         each = pending.pop()
         if id(each) not in seen:
             seen.add(id(each))
-            BaseException.with_traceback(each, None)
+            yield each
             pending += (it for it in (each.__cause__, each.__context__) if it is not None)
             pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
 

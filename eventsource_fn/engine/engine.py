@@ -14,6 +14,7 @@ from ..app.manifest import Manifest
 from ..app.signatures import Function
 from ..codec.decoding import Decoder
 from ..concurrency.clock import Clock
+from ..concurrency.frames import forget_locals
 from ..concurrency.tasks import Tasks
 from ..delivery.values import Delivery
 from .binding import Binding, keep_until_done
@@ -271,10 +272,10 @@ class Engine:
             self._waits.set_timer(message)
         self.settler.review(message)
         self._release_keys(message, call.turn)
-        # A dead letter's log record has the traceback, unless letters are queueing: each would
-        # keep its handler's locals alive. The failure's own record always has it.
-        is_only_letter = message.writing and self.settler.writes_under_way == 1
-        is_kept = is_only_letter or decision.reason is Reason.RECHECK
+        # The record of a dead letter has the traceback, so those are trimmed when it is written.
+        is_kept = message.writing or decision.reason is Reason.RECHECK
+        if call.result.error is not None and message.writing and self.settler.writes_under_way > 1:
+            forget_locals(call.result.error)
         if call.result.error is not None and not is_kept:
             message.binding.tracebacks.trim(call.name, call.result.error)
 
